@@ -1,0 +1,13 @@
+# Python comes from conda-forge; the packages come from pyproject.toml, pinned by constraints.txt.
+# Run in this folder:  micromamba create -f environment.yml
+# For standard TensorRT, replace "rtx" with "standard" below.
+name: nbhelpers
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python=3.11
+  - pip
+  - pip:
+      - --constraint constraints.txt
+      - --editable .[rtx,speech,dev]

@@ -1,0 +1,3 @@
+from nbhelpers.cli.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,1 @@
+"""One model on every back end: the function behind `nbhelpers bench`."""

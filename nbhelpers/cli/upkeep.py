@@ -1,0 +1,39 @@
+"""`nbhelpers cache`, `record` and `stale`."""
+
+import argparse
+
+from nbhelpers.paths import NOTEBOOKS, cache_folder
+from nbhelpers.runtimes import cache as engines
+
+
+def cache(args: argparse.Namespace) -> int:
+    if args.clear:
+        print(f"Deleted {engines.clear()} plans from {cache_folder('engines')}")
+        return 0
+    entries = engines.entries()
+    for entry in entries:
+        print(
+            "{source}: {precision}, {size:.1f} MB, {tensorrt}, GPU {gpu}, shapes {shapes}".format(
+                **entry, size=entry["bytes"] / 1e6
+            )
+        )
+    print(f"{len(entries)} plans in {cache_folder('engines')}")
+    return 0
+
+
+def record(args: argparse.Namespace) -> int:
+    from nbhelpers.lesson import recording
+
+    for notebook in args.notebooks:
+        recording.record(notebook)
+        print(f"Recorded {notebook} and {recording.results_path(notebook).name}")
+    return 0
+
+
+def stale(args: argparse.Namespace) -> int:
+    from nbhelpers.lesson import recording
+
+    notebooks = args.notebooks or sorted(NOTEBOOKS.glob("*.ipynb"))
+    found = [f"{path.name}: {why}" for path in notebooks if (why := recording.why_stale(path))]
+    print(*found or ["No recording is stale."], sep="\n")
+    return 0

@@ -1,0 +1,1 @@
+"""Tables, plots and widgets. They read results and never measure."""

@@ -1,0 +1,155 @@
+"""Charts of results. Each function returns a figure, which a notebook cell shows."""
+
+import textwrap
+from collections.abc import Callable, Sequence
+from functools import wraps
+from typing import Any
+
+import matplotlib.pyplot as plt
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+from matplotlib.ticker import LogLocator, NullFormatter
+
+from nbhelpers.display.tables import COLUMNS, provenance, speedups, three_figures
+from nbhelpers.measuring.results import Results, Row, group_of, passed
+
+COLOURS = {
+    "eager": "#9a9a9a",
+    "torch.compile": "#e69f00",
+    "onnxruntime": "#56b4e9",
+    "torch-tensorrt": "#7cc48a",
+    "tensorrt": "#007a55",
+}
+STYLE: dict[Any, Any] = {
+    "text.parse_math": False,  # a name such as $x$ stays text
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.titlesize": 10,
+    "font.size": 9,
+    "figure.constrained_layout.use": True,
+}
+MARKERS = "osD^vP*X"
+
+
+def chart(draw: Callable[..., Figure]) -> Callable[..., Figure]:
+    """Draw in the course's style, and hand the figure over instead of showing it twice."""
+
+    @wraps(draw)
+    def styled(*args: Any, **kwargs: Any) -> Figure:
+        with plt.rc_context(STYLE):
+            figure = draw(*args, **kwargs)
+        plt.close(figure)
+        return figure
+
+    return styled
+
+
+def sign(figure: Figure, results: Results) -> Figure:
+    """Write under a chart where its figures come from."""
+    figure.supxlabel(textwrap.fill(provenance(results), 130), fontsize=7, color="#555555")
+    return figure
+
+
+def _groups(rows: Sequence[Row], key: Callable[[Row], Any]) -> dict[Any, list[Row]]:
+    groups: dict[Any, list[Row]] = {}
+    for row in rows:
+        groups.setdefault(key(row), []).append(row)
+    return groups
+
+
+@chart
+def ladder(results: Results, baseline: str | None = None, **where: Any) -> Figure:
+    """Draw a bar for each row, in a panel for each set of rows that may be compared."""
+    groups = list(_groups(results.select(**where), group_of).values())
+    heights = [len(rows) + 2.5 for rows in groups] or [2]
+    figure, axes = plt.subplots(
+        len(heights), figsize=(8, 0.27 * sum(heights) + 0.8), height_ratios=heights, squeeze=False
+    )
+    for axis, rows in zip(axes[:, 0], groups, strict=False):
+        times = [row["median_ms"] if passed(row) else 0 for row in rows]
+        colours = [COLOURS.get(row["backend"], "#cc79a7") for row in rows]
+        texts = [
+            f"{three_figures(time)} ms" + (f"  {ratio:.2f}x" if ratio else "")
+            if time
+            else f"{row.get('status', 'failed')}: no time is claimed"
+            for row, time, ratio in zip(rows, times, speedups(results, rows, baseline), strict=True)
+        ]
+        axis.bar_label(axis.barh(range(len(rows)), times, color=colours), texts, padding=3)
+        axis.set_yticks(range(len(rows)), [textwrap.shorten(row["label"], 60) for row in rows])
+        axis.set(xlim=(0, 1.3 * max(times) or 1), ylim=(len(rows) - 0.4, -0.6))
+        first = rows[0]
+        axis.set_title(
+            f"{first['model']}, batch {first['batch']}, {first.get('scope', '')}", loc="left"
+        )
+    axes[-1, 0].set_xlabel("median milliseconds a call (shorter is better)")
+    used = {row["backend"] for rows in groups for row in rows}
+    if patches := [Patch(color=c, label=name) for name, c in COLOURS.items() if name in used]:
+        figure.legend(handles=patches, loc="outside upper right", ncols=5, frameon=False)
+    return sign(figure, results)
+
+
+@chart
+def sweep(results: Results, x: str = "batch", y: str = "per_second", **where: Any) -> Figure:
+    """Draw a line for each variant, on logarithmic axes."""
+    figure, axis = plt.subplots(figsize=(8, 4))
+    rows = [row for row in results.select(**where) if passed(row)]
+    lines = _groups(rows, lambda row: (row["label"], row["model"], row.get("scope")))
+    for number, (key, line) in enumerate(lines.items()):
+        differs = [i for i in (1, 2) if len({other[i] for other in lines}) > 1]
+        name = ", ".join(str(key[i]) for i in (0, *differs))
+        points = sorted((row[x], row[y]) for row in line)
+        axis.plot(*zip(*points, strict=True), marker=MARKERS[number % 8], label=name)
+    if rows:
+        plain_log(axis, "x", "y")
+        axis.set_xticks(sorted({row[x] for row in rows}))
+        figure.legend(loc="outside right upper", frameon=False)
+    axis.set(xlabel=COLUMNS.get(x, (x,))[0], ylabel=COLUMNS.get(y, (y,))[0])
+    return sign(figure, results)
+
+
+@chart
+def scatter(results: Results, x: str, y: str, **where: Any) -> Figure:
+    """Draw a point for each row: a colour for each model, and a shape for each variant."""
+    figure, axis = plt.subplots(figsize=(8, 4))
+    rows = [r for r in results.select(**where) if passed(r) and None not in (r.get(x), r.get(y))]
+    models, labels = (list(dict.fromkeys(row[key] for row in rows)) for key in ("model", "label"))
+    for row in rows:
+        marker, colour = MARKERS[labels.index(row["label"]) % 8], f"C{models.index(row['model'])}"
+        point = (row[key] / {"macs": 1e9, "params": 1e6}.get(key, 1) for key in (x, y))
+        axis.plot(*point, marker, color=colour, markersize=8)
+    keys: list[Any] = [Patch(color=f"C{number}", label=name) for number, name in enumerate(models)]
+    keys += [
+        axis.plot([], [], "k" + MARKERS[i % 8], label=name)[0] for i, name in enumerate(labels)
+    ]
+    if rows:
+        plain_log(axis, *(name for name, key in (("x", x), ("y", y)) if not key.startswith("top")))
+        figure.legend(handles=keys, loc="outside right upper", frameon=False)
+    axis.set(xlabel=COLUMNS.get(x, (x,))[0], ylabel=COLUMNS.get(y, (y,))[0])
+    return sign(figure, results)
+
+
+def plain_log(axis: Any, *names: str) -> None:
+    """Make the named axes logarithmic, with ticks at 1, 2 and 5 written as plain numbers."""
+    for name in names:
+        axis.set(**{f"{name}scale": "log"})
+        scale = getattr(axis, f"{name}axis")
+        scale.set_major_locator(LogLocator(subs=(1, 2, 5), numticks=99))
+        scale.set_major_formatter("{x:,g}")
+        scale.set_minor_formatter(NullFormatter())
+    axis.grid(alpha=0.25)
+
+
+@chart
+def picture_grid(pictures: Sequence[Any], titles: Sequence[str], size: float = 2.2) -> Figure:
+    """Show pictures, or 2-D arrays in grey, up to eight to a row."""
+    columns = min(len(pictures), 8)
+    rows = -(-len(pictures) // columns)
+    figure, axes = plt.subplots(
+        rows, columns, figsize=(size * columns, (size + 0.2) * rows), squeeze=False, dpi=80
+    )
+    for axis in axes.flat:
+        axis.axis("off")
+    for axis, picture, title in zip(axes.flat, pictures, titles, strict=False):
+        axis.imshow(picture, cmap="gray_r")
+        axis.set_title(title)
+    return figure

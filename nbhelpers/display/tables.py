@@ -1,0 +1,118 @@
+"""Results as tables, for notebooks and terminals."""
+
+import html
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+
+from nbhelpers.measuring.results import Results, Row, group_of, passed
+
+# These two classes keep JupyterLab from typesetting a name such as $x$.
+AS_TEXT = "tex2jax_ignore mathjax_ignore"
+DEFAULT_COLUMNS = ("median_ms", "speedup", "per_second", "error", "top1", "wer", "ran")
+
+
+def three_figures(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:#.3g}".rstrip(".")
+
+
+COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
+    "median_ms": ("median ms", three_figures),
+    "mean_ms": ("mean ms", three_figures),
+    "p99_ms": ("p99 ms", three_figures),
+    "spread": ("spread", "{:.1%}".format),
+    "speedup": ("speed-up", "{:.2f}x".format),
+    "per_second": ("per second", three_figures),
+    "audio_per_second": ("audio s per second", three_figures),
+    "first_call_ms": ("first call ms", three_figures),
+    "build_s": ("build s", "{:.1f}".format),
+    "memory_mb": ("GPU MB", "{:,.0f}".format),
+    "params": ("M params", lambda value: three_figures(value / 1e6)),
+    "macs": ("GMACs", lambda value: three_figures(value / 1e9)),
+    "error": ("error", "{:.1e}".format),
+    "top1": ("top-1 %", "{:.2f}".format),
+    "top5": ("top-5 %", "{:.2f}".format),
+    "wer": ("WER %", "{:.1f}".format),
+    "ran": ("what ran", str),
+}
+
+
+@dataclass(repr=False)
+class Table:
+    """Formatted cells under a caption. Whatever they hold is shown as text."""
+
+    frame: pd.DataFrame
+    caption: str = ""
+
+    def __repr__(self) -> str:
+        body = "(no rows)" if self.frame.empty else self.frame.to_string(index=False)
+        return f"{body}\n{self.caption}".strip()
+
+    def _repr_html_(self) -> str:
+        with pd.option_context("display.max_colwidth", None):
+            body = "" if self.frame.empty else self.frame.to_html(index=False, border=0)
+        return f'<div class="{AS_TEXT}">{body}<small>{html.escape(self.caption)}</small></div>'
+
+
+def provenance(results: Results) -> str:
+    """Say where and when the rows were measured, with the caveat that their library calls for."""
+    machine = results.machine
+    versions = machine.get("versions", {})
+    names = ("torch", "tensorrt", "tensorrt-rtx")
+    stack = ", ".join(f"{name} {versions[name]}" for name in names if name in versions)
+    where = machine.get("gpu") or f"a CPU ({machine.get('cpu', 'unknown')})"
+    if results.recorded and not results.rows:
+        return "Nothing has been recorded for this notebook; its figures need a GPU."
+    start = "RECORDED, not measured here: on" if results.recorded else "Measured on"
+    text = f"{start} {where}, {results.date}; {stack}."
+    if "tensorrt-rtx" in versions and machine.get("compute_capability") == "9.0":
+        text += " Hopper GPUs are not in NVIDIA's support matrix for TensorRT-RTX."
+    return text
+
+
+def speedups(results: Results, rows: Sequence[Row], baseline: str | None) -> list[float | None]:
+    """Divide by the row labelled `baseline`, or by the first, among those that are comparable."""
+    bases: dict[Any, Row] = {}
+    for row in results.rows if baseline else rows:
+        if passed(row) and baseline in (None, row["label"]):
+            bases.setdefault(group_of(row), row)
+    pairs = [(row, bases.get(group_of(row))) for row in rows]
+    return [results.speedup(row, base) if base and passed(row) else None for row, base in pairs]
+
+
+def grouped(rows: Sequence[Row]) -> list[Row]:
+    """Put comparable rows together, and otherwise keep their order."""
+    groups = list(dict.fromkeys(map(group_of, rows)))
+    return sorted(rows, key=lambda row: groups.index(group_of(row)))
+
+
+def table(
+    results: Results,
+    columns: Sequence[str] = DEFAULT_COLUMNS,
+    baseline: str | None = None,
+    **where: Any,
+) -> Table:
+    """Show the rows that match `where`. A column with nothing in it is left out."""
+    rows = grouped(results.select(**where))
+    varying = [key for key in ("model", "scope", "device") if len({r.get(key) for r in rows}) > 1]
+    cells = {key: [str(row.get(key)) for row in rows] for key in (*varying, "batch")}
+    cells["variant"] = [row["label"] for row in rows]
+    ratios = speedups(results, rows, baseline)
+    for key in columns:
+        heading, form = COLUMNS.get(key, (key, str))
+        values = ratios if key == "speedup" else [row.get(key) for row in rows]
+        if any(value is not None for value in values):
+            cells[heading] = ["" if value is None else form(value) for value in values]
+    if not all(map(passed, rows)):
+        cells["problem"] = [
+            "" if passed(row) else f"{row.get('status', '').upper()}: {row.get('reason')}"
+            for row in rows
+        ]
+    notes = [provenance(results)]
+    if rows and "scope" not in varying and rows[0].get("scope"):
+        notes.append(f"Timing scope: {rows[0]['scope']}.")
+    if "speed-up" in cells:
+        notes.append(f"Speed-ups are over {baseline or 'the first row of each group'}.")
+    return Table(pd.DataFrame(cells), " ".join(notes))

@@ -1,0 +1,51 @@
+"""Pretrained models: from a local folder if there is one, else from Hugging Face."""
+
+import os
+from pathlib import Path
+
+from nbhelpers.errors import Unavailable, brief
+from nbhelpers.progress import quietly
+
+CITRINET = "nvidia/stt_en_citrinet_256_ls"
+DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+WAV2VEC2 = "facebook/wav2vec2-base-960h"
+
+_TRANSFORMER = ("config.json", "model.safetensors", "tokenizer_config.json")
+# What the course uses: the revision that it was run with (None: never run), and the files.
+COURSE_MODELS: dict[str, tuple[str | None, tuple[str, ...]]] = {
+    "timm/resnet50.a1_in1k": ("767268603ca0cb0bfe326fa87277f19c419566ef", ("model.safetensors",)),
+    "timm/resnet18.a1_in1k": ("491b427b45c94c7fb0e78b5474cc919aff584bbf", ("model.safetensors",)),
+    DISTILBERT: ("714eb0fa89d2f80546fda750413ed43d93601a13", (*_TRANSFORMER, "vocab.txt")),
+    WAV2VEC2: (
+        "22aad52d435eb6dbaf354bdad9b0da84ce7d6156",
+        (*_TRANSFORMER, "preprocessor_config.json", "special_tokens_map.json", "vocab.json"),
+    ),
+    CITRINET: (None, ("stt_en_citrinet_256_ls.nemo",)),
+}
+
+
+def local_copy(name: str) -> Path | None:
+    """Return the folder NBHELPERS_MODELS/NAME, if it exists."""
+    root = os.environ.get("NBHELPERS_MODELS")
+    folder = Path(root, name).expanduser() if root else None
+    return folder if folder and folder.is_dir() else None
+
+
+def model_folder(name: str) -> Path:
+    """Return a folder that holds a model's files, downloading them the first time."""
+    revision, files = COURSE_MODELS.get(name, (None, ("model.safetensors",)))
+    if folder := local_copy(name):
+        if missing := [file for file in files if not (folder / file).is_file()]:
+            raise Unavailable(f"The local copy of {name} in {folder} lacks {', '.join(missing)}.")
+        return folder
+    from huggingface_hub import hf_hub_download
+
+    try:
+        with quietly():
+            paths = [hf_hub_download(name, file, revision=revision) for file in files]
+    except Exception as error:  # HTTP, proxy, disk and offline errors share no base class
+        raise Unavailable(
+            f"{name} could not be downloaded. To use a local copy, put {', '.join(files)} in "
+            f"FOLDER/{name}/ and set NBHELPERS_MODELS=FOLDER. ({brief(error, 120)})"
+        ) from error
+    return Path(paths[0]).parent

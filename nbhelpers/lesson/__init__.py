@@ -1,0 +1,1 @@
+"""Notebook set-up, the cell gate, exercises and recording."""

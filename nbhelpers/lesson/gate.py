@@ -1,0 +1,41 @@
+"""The cell gate: a cell that starts `# needs: gpu` or `# needs: builder` runs only where it can."""
+
+import os
+import re
+
+from nbhelpers.errors import BadInput, Unavailable
+from nbhelpers.runtimes.self_test import why_missing
+
+NEEDS = {"gpu": "a GPU with TensorRT", "builder": "TensorRT's builder"}
+
+
+def required() -> str | None:
+    """Return what NBHELPERS_REQUIRE says must not be skipped."""
+    need = os.environ.get("NBHELPERS_REQUIRE") or None
+    if need not in (None, *NEEDS):
+        raise BadInput(f"NBHELPERS_REQUIRE is {need!r}; it must be gpu, builder, or unset.")
+    return need
+
+
+def may_skip(need: str) -> bool:
+    return required() not in ("gpu", need)
+
+
+def gate(lines: list[str]) -> list[str]:
+    """Replace a cell that cannot run with a call of `skip`. IPython may ask more than once."""
+    marker = re.match(r"\s*#\s*needs:\s*(\S+)", "".join(lines))
+    if marker is None or (marker[1] in NEEDS and why_missing(marker[1]) is None):
+        return lines
+    return [f"__import__('importlib').import_module({__name__!r}).skip({marker[1]!r})\n"]
+
+
+def skip(need: str) -> None:
+    if need not in NEEDS:
+        raise BadInput(f"A cell can need {' or '.join(NEEDS)}, not {need!r}.")
+    message = f"this cell needs {NEEDS[need]} ({why_missing(need)})."
+    if not may_skip(need):
+        raise Unavailable(f"NBHELPERS_REQUIRE={required()}, but {message}")
+    print(f"Skipped: {message}")
+    if log := os.environ.get("NBHELPERS_SKIP_LOG"):  # the test run counts these lines
+        with open(log, "a") as file:
+            print(need, file=file)

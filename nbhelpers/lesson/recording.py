@@ -1,0 +1,110 @@
+"""Recording a notebook's outputs and results together, and finding recordings that are stale."""
+
+import ast
+import hashlib
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import nbformat
+
+from nbhelpers.errors import BadInput, NbhelpersError
+from nbhelpers.measuring.results import Results
+from nbhelpers.paths import cache_folder, existing_file, write_whole
+
+WIDGET = "application/vnd.jupyter.widget-view+json"
+
+
+def results_path(notebook: Path) -> Path:
+    return notebook.resolve().parent.parent / "data" / "recorded" / f"{notebook.stem}.json"
+
+
+def code_fingerprint(notebook: Path) -> str:
+    """Hash the code cells. Prose, comments and layout do not count, but a cell's gate does."""
+    digest = hashlib.sha256()
+    for cell in _read(notebook).cells:
+        if cell.cell_type == "code":
+            marker = cell.source.partition("\n")[0] * cell.source.startswith("# needs:")
+            try:
+                nodes = ast.walk(ast.parse(cell.source))
+                # Not ast.dump or ast.unparse, whose text differs between Python versions.
+                code = repr([_essence(node) for node in nodes])
+            except SyntaxError:  # IPython's own syntax
+                code = cell.source
+            digest.update(f"{marker}{code}\0".encode())
+    return digest.hexdigest()
+
+
+def _essence(node: ast.AST) -> list[Any]:
+    fields = [value for _, value in ast.iter_fields(node) if value is not None and value != []]
+    plain = [len(v) if isinstance(v, list) else v for v in fields if not isinstance(v, ast.AST)]
+    return [type(node).__name__, *plain]
+
+
+def why_stale(notebook: Path) -> str | None:
+    if not results_path(notebook).exists():
+        return "never recorded"
+    results = Results.load(results_path(notebook))
+    if results.notes.get("code_sha256") != code_fingerprint(notebook):
+        return f"its code has changed since {results.date}"
+    return None
+
+
+def record(notebook: Path) -> None:
+    """Run a copy under `pytest --nbmake`, at full scale on a GPU. Only a pass replaces anything."""
+    source = _read(notebook)
+    with tempfile.TemporaryDirectory() as folder:
+        copy, saved = Path(folder, notebook.name), Path(folder, "results.json")
+        nbformat.write(source, copy)
+        settings = {"SCALE": "full", "REQUIRE": "gpu", "RECORD_TO": str(saved)}
+        environment = os.environ | {f"NBHELPERS_{key}": value for key, value in settings.items()}
+        command = ["pytest", "-q", "--nbmake", "--nbmake-timeout=1800", "--overwrite", copy.name]
+        started = time.perf_counter()
+        if subprocess.call([sys.executable, "-m", *command], cwd=folder, env=environment):
+            raise NbhelpersError(f"{notebook.name} failed, so its recording was left as it was.")
+        if not saved.exists():
+            raise BadInput(f"{notebook.name} never calls setup(), so it has nothing to record.")
+        results = Results.load(saved)
+        results.notes["code_sha256"] = code_fingerprint(copy)
+        results.notes["run_seconds"] = round(time.perf_counter() - started)
+        executed = nbformat.writes(tidy(_read(copy), source.metadata))
+    results.save(results_path(notebook))
+    write_whole(notebook, f"{executed}\n".encode())
+
+
+def tidy(notebook: Any, metadata: Any) -> Any:
+    """Drop what belongs to one run: widget state, clocks, cache paths and standard error.
+
+    Warnings go to the terminal instead, for whoever is recording to read.
+    """
+    notebook.metadata = metadata
+    for cell in notebook.cells:
+        cell.metadata.pop("execution", None)
+        kept: list[Any] = []
+        for output in cell.get("outputs", []):
+            output.get("data", {}).pop(WIDGET, None)
+            if output.get("name") == "stderr":
+                print(output.text, file=sys.stderr)
+            elif output.get("name") == "stdout":
+                output.text = output.text.replace(str(cache_folder()), "<cache>")
+                if kept and kept[-1].get("name") == "stdout":
+                    kept[-1].text += output.text
+                else:
+                    kept.append(output)
+            else:
+                kept.append(output)
+        if cell.cell_type == "code":
+            cell.outputs = kept
+    return notebook
+
+
+def _read(path: Path) -> Any:
+    found = existing_file(path, "notebook")
+    try:
+        return nbformat.read(found, as_version=4)
+    except (ValueError, AttributeError, nbformat.ValidationError) as error:
+        raise BadInput(f"{path} is not a notebook: {error}") from None

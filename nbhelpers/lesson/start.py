@@ -1,0 +1,79 @@
+"""The call that every notebook starts with."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+from IPython import get_ipython
+
+from nbhelpers.display.tables import table
+from nbhelpers.errors import BadInput, Unavailable
+from nbhelpers.lesson import gate
+from nbhelpers.measuring.results import Results
+from nbhelpers.paths import DATA, cache_folder
+from nbhelpers.runtimes import libraries
+from nbhelpers.runtimes.self_test import why_missing
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, repr=False)
+class Lesson:
+    """What a notebook can run here, its results, and a folder for the files that it makes."""
+
+    gpu: bool
+    builder: bool
+    scale: str
+    results: Results
+    folder: Path
+
+    @property
+    def device(self) -> str:
+        return "cuda" if self.gpu else "cpu"
+
+    def pick(self, *, quick: T, full: T) -> T:
+        """Choose a count or a sweep by NBHELPERS_SCALE."""
+        return quick if self.scale == "quick" else full
+
+    def __repr__(self) -> str:
+        if self.gpu:
+            where = f"{torch.cuda.get_device_name()} with {libraries.edition()}: every cell runs"
+        else:
+            skipped = "GPU cells" if self.builder else "TensorRT's cells"
+            where = f"{skipped} are skipped ({why_missing('gpu')}); GPU timings are recorded ones"
+        return f"{where}. Scale: {self.scale}."
+
+
+def setup(name: str = "notebook", model: str = "model") -> Lesson:
+    """Seed PyTorch, switch the cell gate on, and find out what this machine can run.
+
+    With a GPU the results start empty, and rows are named `model` unless they say otherwise.
+    Without one they are those recorded for the notebook `name`.
+    """
+    if (need := gate.required()) and (reason := why_missing(need)):
+        raise Unavailable(f"NBHELPERS_REQUIRE={need}, but {reason}.")
+    gpu = why_missing("gpu") is None
+    scale = os.environ.get("NBHELPERS_SCALE") or ("full" if gpu else "quick")
+    if scale not in ("quick", "full"):
+        raise BadInput(f"NBHELPERS_SCALE is {scale!r}; it must be quick or full.")
+    torch.manual_seed(0)
+    torch.backends.cudnn.benchmark = True  # a baseline should use the fastest kernels it has
+
+    recording = DATA / "recorded" / f"{name}.json"
+    if gpu:
+        results = Results(model=model, echo=True)
+    else:
+        results = Results.load(recording) if recording.exists() else Results(recorded=True)
+    folder = cache_folder("notebooks", name)
+    folder.mkdir(parents=True, exist_ok=True)
+
+    if shell := get_ipython():
+        if gate.gate not in shell.input_transformers_cleanup:
+            shell.input_transformers_cleanup.append(gate.gate)
+        html = shell.display_formatter.formatters["text/html"]
+        html.for_type(Results, lambda shown: table(shown)._repr_html_())
+        if target := os.environ.get("NBHELPERS_RECORD_TO"):
+            shell.events.register("post_run_cell", lambda _: results.save(target))
+    return Lesson(gpu, why_missing("builder") is None, scale, results, folder)

@@ -1,0 +1,24 @@
+"""Reading files in the background, a batch ahead of the model."""
+
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from nbhelpers.errors import BadInput
+
+
+def in_groups(items: Sequence[Any], size: int) -> list[Sequence[Any]]:
+    if size < 1:
+        raise BadInput(f"The batch size must be at least 1, not {size}.")
+    return [items[start : start + size] for start in range(0, len(items), size)]
+
+
+def read_ahead(load: Callable[[Any], Any], groups: Sequence[Sequence[Any]]) -> Iterator[list[Any]]:
+    """Yield each group, loaded, while the next loads. Memory does not grow with their number."""
+    with ThreadPoolExecutor(8) as pool:
+        pending = None
+        for group in [*groups, []]:
+            started = [pool.submit(load, item) for item in group]
+            if pending is not None:
+                yield [future.result() for future in pending]
+            pending = started

@@ -1,0 +1,1 @@
+"""Timing, agreement, proof and results. Nothing here imports TensorRT."""

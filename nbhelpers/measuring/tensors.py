@@ -1,0 +1,33 @@
+"""Finding the tensors in whatever a model takes or returns."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+
+
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    """Return the tensors and arrays in nested tuples, lists and dicts, in order."""
+    if isinstance(value, torch.Tensor):
+        return [value]
+    if isinstance(value, np.ndarray):
+        return [torch.from_numpy(np.array(value, dtype=value.dtype.newbyteorder("="), order="C"))]
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        return [tensor for item in value for tensor in tensors_in(item)]
+    return []
+
+
+def main_precision(tensors: Iterable[torch.Tensor]) -> str | None:
+    """Name the floating-point type that most of these values have."""
+    names = {dtype: name for name, dtype in DTYPES.items()} | {torch.float64: "fp64"}
+    sizes: Counter[str] = Counter()
+    for tensor in tensors:
+        if tensor.dtype in names:
+            sizes[names[tensor.dtype]] += tensor.numel()
+    return sizes.most_common(1)[0][0] if sizes else None

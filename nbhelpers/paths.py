@@ -1,0 +1,48 @@
+"""Where the shipped data and the caches live, and how files are read and written safely."""
+
+import os
+import uuid
+from pathlib import Path
+
+from platformdirs import user_cache_path
+
+from nbhelpers.errors import BadInput
+
+StrPath = str | os.PathLike[str]
+
+_PACKAGE = Path(__file__).resolve().parent
+# A wheel carries data/ and notebooks/ inside the package; a checkout has them beside it.
+_ROOT = _PACKAGE / "bundled" if (_PACKAGE / "bundled").is_dir() else _PACKAGE.parent
+DATA = _ROOT / "data"
+NOTEBOOKS = _ROOT / "notebooks"
+
+
+def cache_folder(*parts: str) -> Path:
+    """Return a folder inside the cache, which NBHELPERS_CACHE moves. It may not exist yet."""
+    root = os.environ.get("NBHELPERS_CACHE") or user_cache_path("nbhelpers")
+    return Path(root).expanduser().joinpath(*parts)
+
+
+def existing_file(path: StrPath, kind: str) -> Path:
+    """Return `path`, or raise an error that says which kind of file was expected there."""
+    path = Path(path).expanduser()
+    if not path.is_file():
+        problem = "is a folder, not a file" if path.is_dir() else "does not exist"
+        raise BadInput(f"The {kind} {path} {problem}.")
+    return path
+
+
+def write_whole(path: StrPath, content: bytes) -> Path:
+    """Write a file so that a reader finds the old content or all of the new, never a part."""
+    path = Path(path).expanduser()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+    return path

@@ -1,0 +1,1 @@
+"""Export, build, cache and run: TensorRT, ONNX Runtime and the PyTorch baselines."""

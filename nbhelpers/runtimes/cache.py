@@ -1,0 +1,91 @@
+"""The engine cache. An entry's name is a hash of everything that went into the plan."""
+
+import hashlib
+import json
+import time
+import warnings
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from nbhelpers.errors import BadInput
+from nbhelpers.paths import cache_folder
+from nbhelpers.runtimes.plan import Plan, metadata_path, read_metadata
+
+# What a plan depends on, and how a change in it is reported.
+CHANGES = {
+    "tensorrt": "the TensorRT version changed",
+    "gpu": "the GPU changed",
+    "precision": "the precision changed",
+    "model_sha256": "the weights or the graph changed",
+    "shapes": "the shapes changed",
+    "options": "the build options changed",
+}
+
+
+def get_or_build(recipe: dict[str, Any], source: Path, build: Callable[[], bytes]) -> Plan:
+    """Return the cached plan for `recipe`, or build and store it. Other builders of it wait."""
+    key = hashlib.sha256(json.dumps(recipe, sort_keys=True).encode()).hexdigest()[:32]
+    path = cache_folder("engines", f"{key}.plan")
+    with ExitStack() as stack:
+        with suppress(OSError):  # a read-only cache can still be read
+            path.parent.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(FileLock(path.with_suffix(".lock")))
+        if metadata_path(path).exists():  # written last, so it marks a finished entry
+            with suppress(BadInput):
+                return replace(Plan.load(path), cached=True, reason="taken from the cache")
+            why = "the cached plan was damaged"
+        else:
+            why = _what_changed(recipe, source.name)
+
+        started = time.perf_counter()
+        data = build()
+        seconds = time.perf_counter() - started
+        metadata = {**recipe, "source": source.name, "build_s": seconds, "created": time.time()}
+        plan = Plan(data, metadata, reason=f"built in {seconds:.1f} s because {why}")
+        try:
+            plan.save(path)
+        except OSError as error:
+            warnings.warn(f"The plan was built but could not be cached: {error}", stacklevel=3)
+        return plan
+
+
+def entries() -> list[dict[str, Any]]:
+    """Return the metadata of every cached plan, newest first."""
+    found = []
+    for path in cache_folder("engines").glob("*.plan"):
+        with suppress(BadInput, OSError):
+            if metadata := read_metadata(path):
+                found.append(metadata)
+    return sorted(found, key=lambda metadata: -metadata.get("created", 0))
+
+
+def clear() -> int:
+    """Delete the cached plans that no process is working on, and return how many."""
+    folder, removed = cache_folder("engines"), 0
+    for path in folder.glob("*.plan"):
+        with suppress(Timeout), FileLock(path.with_suffix(".lock"), timeout=0):
+            metadata_path(path).unlink(missing_ok=True)
+            path.unlink(missing_ok=True)
+            removed += 1
+    for leftover in folder.glob(".*.partial"):
+        leftover.unlink(missing_ok=True)
+    return removed
+
+
+def _what_changed(recipe: dict[str, Any], source: str) -> str:
+    """Compare with the closest earlier build of the same model, or of a file of the same name."""
+    changes = [
+        [key for key in CHANGES if entry.get(key) != recipe[key]]
+        for entry in entries()
+        if entry.get("source") == source or entry.get("model_sha256") == recipe["model_sha256"]
+    ]
+    for keys in changes:
+        if "precision" in keys and "model_sha256" in keys:
+            keys.remove("model_sha256")  # it follows from the other
+    closest = min(changes, key=len, default=None)
+    return " and ".join(CHANGES[key] for key in closest) if closest else "it was not in the cache"

@@ -1,0 +1,50 @@
+"""Replaying a callable's kernels with one launch."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from nbhelpers.errors import BadInput
+from nbhelpers.measuring.proof import Proof, what_ran
+from nbhelpers.measuring.tensors import tensors_in
+
+
+class CudaGraph:
+    """Capture `fn(*examples)` once; then each call copies its inputs in and its outputs out.
+
+    `fn` takes GPU tensors and returns a tensor or a tuple of them. It must launch the same kernels
+    whatever their values. Calls must have the examples' shapes.
+    """
+
+    def __init__(self, fn: Callable[..., Any], *examples: torch.Tensor) -> None:
+        self._fn = fn  # the graph points into memory that `fn` owns
+        self._graph = torch.cuda.CUDAGraph()
+        self._last_stream = torch.cuda.current_stream()
+        # Buffers made in inference mode could not be written outside it.
+        with torch.inference_mode(False), torch.no_grad():
+            self._inputs = [example.clone() for example in examples]
+            for _ in range(2):  # compilation and allocation must be over before the capture
+                fn(*self._inputs)
+            with torch.cuda.graph(self._graph, capture_error_mode="thread_local"):
+                self._outputs = tensors_in(fn(*self._inputs))
+
+    def __call__(self, *inputs: torch.Tensor) -> Any:
+        stream = torch.cuda.current_stream(self._inputs[0].device.index)
+        if stream != self._last_stream:  # the buffers may still be in use on the other one
+            stream.wait_stream(self._last_stream)
+            self._last_stream = stream
+        for buffer, value in zip(self._inputs, inputs, strict=True):
+            if value.shape != buffer.shape:  # copy_ would broadcast in silence
+                raise BadInput(
+                    f"This CUDA graph was captured for shape {tuple(buffer.shape)}, "
+                    f"not {tuple(value.shape)}."
+                )
+            buffer.copy_(value)
+        self._graph.replay()
+        outputs = [output.clone() for output in self._outputs]
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def what_ran(self, *inputs: Any) -> Proof:
+        return replace(what_ran(self._fn, *self._inputs), cuda_graph=True)

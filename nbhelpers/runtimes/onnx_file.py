@@ -1,0 +1,113 @@
+"""Reading an ONNX file: its inputs, its precision, its work and its fingerprints."""
+
+import hashlib
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import TensorProto
+
+from nbhelpers.errors import BadInput
+from nbhelpers.paths import StrPath, existing_file
+
+MAX_BYTES = 2**31  # protobuf's own limit; larger models keep their weights in other files
+_FLOATS: dict[int, str] = {
+    TensorProto.FLOAT: "fp32",
+    TensorProto.FLOAT16: "fp16",
+    TensorProto.BFLOAT16: "bf16",
+    TensorProto.DOUBLE: "fp64",
+}
+
+
+class OnnxFile:
+    """An ONNX model whose external weights are known to exist, but are not loaded."""
+
+    def __init__(self, path: StrPath) -> None:
+        self.path = existing_file(path, "ONNX file")
+        if self.path.stat().st_size >= MAX_BYTES:
+            raise BadInput(f"{self.path} is over 2 GB, so it is not ONNX. Use external weights.")
+        try:
+            self.model = onnx.load_model_from_string(self.path.read_bytes())
+        except DecodeError:
+            raise BadInput(f"{self.path} is not an ONNX model, or is cut short.") from None
+        if not self.model.graph.output:
+            raise BadInput(f"{self.path} is empty, or is not an ONNX model: it has no outputs.")
+        self._weights = list(_tensors(self.model.graph))
+        names = {e.value for t in self._weights for e in t.external_data if e.key == "location"}
+        self.weight_files: list[Path] = [self.path.parent / name for name in sorted(names)]
+        for file in self.weight_files:
+            if not file.is_file():
+                raise BadInput(f"{self.path.name} keeps its weights in {file}, which is missing.")
+
+    @property
+    def inputs(self) -> list[onnx.ValueInfoProto]:
+        """The real inputs. Old models list their weights among them too."""
+        weights = {tensor.name for tensor in self.model.graph.initializer}
+        return [value for value in self.model.graph.input if value.name not in weights]
+
+    @property
+    def precision(self) -> str:
+        """The type that the graph computes in: that of its Q/DQ nodes, else of most weights."""
+        graph = self.model.graph
+        types = {tensor.name: tensor.data_type for tensor in graph.initializer}
+        for node in graph.node:
+            if node.op_type == "QuantizeLinear":
+                is_fp8 = types.get(node.input[-1]) == TensorProto.FLOAT8E4M3FN
+                return "fp8" if is_fp8 else "int8"
+        sizes: Counter[int] = Counter({v.type.tensor_type.elem_type: 1 for v in self.inputs})
+        for tensor in self._weights:
+            sizes[tensor.data_type] += math.prod(tensor.dims)
+        return next((_FLOATS[kind] for kind, _ in sizes.most_common() if kind in _FLOATS), "fp32")
+
+    def fingerprint(self) -> str:
+        """Return a hash of the graph and all its weights."""
+        digest = hashlib.sha256()
+        for path in (self.path, *self.weight_files):
+            with path.open("rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+        return digest.hexdigest()
+
+    def count(self, shapes: Sequence[Sequence[int]]) -> tuple[int, int | None]:
+        """Return parameters, and MACs for inputs of these shapes (None if shapes do not follow)."""
+        params = sum(math.prod(t.dims) for t in self._weights if t.data_type != TensorProto.INT64)
+        model = onnx.ModelProto()
+        model.CopyFrom(self.model)
+        del model.graph.value_info[:]
+        sizes = dict(zip((value.name for value in self.inputs), shapes, strict=True))
+        for value in model.graph.input:
+            dims = value.type.tensor_type.shape.dim
+            for dim, size in zip(dims, sizes.get(value.name, ()), strict=False):
+                dim.dim_value = size
+        graph = onnx.shape_inference.infer_shapes(model, data_prop=True).graph
+        known = {t.name: list(t.dims) for t in graph.initializer}
+        for value in (*graph.input, *graph.value_info, *graph.output):
+            known.setdefault(value.name, [d.dim_value for d in value.type.tensor_type.shape.dim])
+        macs = [_macs(node, known) for node in graph.node if node.op_type in _WEIGHT_POSITION]
+        return params, sum(macs) if all(macs) else None
+
+
+_WEIGHT_POSITION = {"Conv": 1, "ConvTranspose": 1, "QLinearConv": 3, "Gemm": 1, "MatMul": 1}
+
+
+def _macs(node: onnx.NodeProto, shapes: dict[str, list[int]]) -> int:
+    data, output = shapes.get(node.input[0]), shapes.get(node.output[0])
+    weight = shapes.get(node.input[_WEIGHT_POSITION[node.op_type]])
+    if not (data and weight and output):
+        return 0
+    if node.op_type == "MatMul":
+        return math.prod(output) * data[-1]
+    if node.op_type == "Gemm":
+        return output[0] * math.prod(weight)
+    return math.prod(data if node.op_type == "ConvTranspose" else output) * math.prod(weight[1:])
+
+
+def _tensors(graph: onnx.GraphProto) -> Iterator[TensorProto]:
+    yield from graph.initializer
+    for attribute in (attribute for node in graph.node for attribute in node.attribute):
+        if attribute.HasField("t"):
+            yield attribute.t
+        if attribute.HasField("g"):
+            yield from _tensors(attribute.g)

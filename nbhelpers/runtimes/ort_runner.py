@@ -1,0 +1,105 @@
+"""An ONNX Runtime session, called like a model."""
+
+import contextlib
+import io
+from typing import Any
+
+import onnx
+import onnxruntime
+import torch
+
+from nbhelpers.errors import BadInput, BuildFailed, Unavailable, brief
+from nbhelpers.measuring.proof import Proof
+from nbhelpers.paths import StrPath
+from nbhelpers.runtimes import libraries
+from nbhelpers.runtimes.inputs import UNLIMITED, InputSpec, admit_all
+from nbhelpers.runtimes.onnx_file import OnnxFile
+
+PROVIDERS = {
+    "cpu": ["CPUExecutionProvider"],
+    "cuda": ["CUDAExecutionProvider"],
+    "tensorrt": ["TensorrtExecutionProvider", "CUDAExecutionProvider"],
+}
+
+
+def has_provider(provider: str) -> bool:
+    """Say whether this build lists the provider. One that is listed may still fail to load."""
+    return PROVIDERS[provider][0] in onnxruntime.get_available_providers()
+
+
+class OrtRunner:
+    """Tensors in, tensors out, on the provider asked for ("cpu", "cuda", "tensorrt") or not at all.
+
+    On a GPU, inputs and outputs are bound in place, so no call copies through the host.
+    """
+
+    def __init__(self, onnx_path: StrPath, provider: str = "cpu") -> None:
+        if provider not in PROVIDERS:
+            raise BadInput(f"provider must be one of {list(PROVIDERS)}, not {provider!r}.")
+        model = OnnxFile(onnx_path)
+        self.session = _open(model, provider)
+        self.precision = model.precision
+        self.inputs = [input_spec(value) for value in model.inputs]
+        self.device = torch.device("cpu")
+        if provider != "cpu":
+            self.device = torch.device("cuda", torch.cuda.current_device())
+        self._types = [value.type.tensor_type.elem_type for value in model.inputs]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        tensors = admit_all(self.inputs, args, kwargs, self.device)
+        place = self.device.type, self.device.index or 0
+        binding = self.session.io_binding()
+        for spec, kind, tensor in zip(self.inputs, self._types, tensors, strict=True):
+            binding.bind_input(spec.name, *place, kind, tuple(tensor.shape), tensor.data_ptr())
+        for output in self.session.get_outputs():
+            binding.bind_output(output.name, *place)
+        if self.device.type == "cuda":  # the session has its own stream, and waits for it itself
+            torch.cuda.current_stream(self.device).synchronize()
+        self.session.run_with_iobinding(binding)
+        outputs = [torch.from_dlpack(value).clone() for value in binding.get_outputs()]
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def what_ran(self, *inputs: Any) -> Proof:
+        provider = self.session.get_providers()[0]
+        return Proof("onnxruntime", provider, self.device.type, self.precision)
+
+
+def _open(model: OnnxFile, provider: str) -> Any:
+    wanted = PROVIDERS[provider]
+    if not has_provider(provider):
+        raise Unavailable(
+            f"This ONNX Runtime has no {wanted[0]}, only {onnxruntime.get_available_providers()}. "
+            "Run: make onnxruntime-gpu"
+        )
+    settings = {}
+    if provider != "cpu":
+        libraries.require_gpu(wanted[0])
+        settings["device_id"] = torch.cuda.current_device()
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4
+    # Idle workers that spin would slow whatever is timed next.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    try:
+        with contextlib.redirect_stdout(io.StringIO()) as complaints:
+            session = onnxruntime.InferenceSession(
+                model.path, options, providers=[(name, settings) for name in wanted]
+            )
+    except Exception as error:  # ONNX Runtime's errors share no base class
+        raise BuildFailed(f"ONNX Runtime cannot load {model.path.name}. {brief(error)}") from error
+    session.disable_fallback()
+    if session.get_providers()[0] != wanted[0]:
+        raise Unavailable(
+            f"{wanted[0]} did not load, and ONNX Runtime would have used "
+            f"{session.get_providers()[0]} instead. {' '.join(complaints.getvalue().split())}"
+        )
+    return session
+
+
+def input_spec(value: onnx.ValueInfoProto) -> InputSpec:
+    described = value.type.tensor_type
+    kind = described.elem_type and onnx.helper.tensor_dtype_to_np_dtype(described.elem_type).name
+    if not isinstance(dtype := getattr(torch, str(kind), None), torch.dtype):
+        raise BadInput(f"Input {value.name!r} is not a tensor of numbers, which is not supported.")
+    sizes = [max(dim.dim_value, 0) for dim in described.shape.dim]
+    low, high = tuple(size or 1 for size in sizes), tuple(size or UNLIMITED for size in sizes)
+    return InputSpec(value.name, dtype, low, high)

@@ -1,0 +1,97 @@
+"""A serialised engine, and the metadata that is saved beside it."""
+
+import hashlib
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from nbhelpers.errors import BadInput
+from nbhelpers.paths import StrPath, existing_file, write_whole
+from nbhelpers.runtimes import libraries
+
+SCHEMA = 1
+REBUILD = "Rebuild it on this machine with build_engine(onnx_path).save(path)."
+
+
+@dataclass(frozen=True, repr=False)
+class Plan:
+    """A plan's bytes and how they were made. `reason` says why it was built, or that it was not."""
+
+    data: bytes
+    metadata: dict[str, Any] = field(default_factory=dict)
+    cached: bool = False
+    reason: str = ""
+
+    def save(self, path: StrPath) -> Path:
+        """Write the bare plan, which TensorRT loads by itself, and its metadata as PATH.json."""
+        path = Path(path).expanduser()
+        seal = {"bytes": len(self.data), "sha256": hashlib.sha256(self.data).hexdigest()}
+        content = json.dumps({**self.metadata, "schema": SCHEMA, **seal}, indent=1)
+        write_whole(path, self.data)
+        write_whole(metadata_path(path), content.encode())
+        return path
+
+    @classmethod
+    def load(cls, path: StrPath) -> "Plan":
+        """Read a plan, with or without metadata, and refuse one that is not whole."""
+        path = existing_file(path, "plan")
+        plan = cls(path.read_bytes(), read_metadata(path), reason=f"read from {path.name}")
+        plan.check(str(path))
+        return plan
+
+    def check(self, name: str) -> None:
+        """Raise an error that says what is wrong, where the bytes or metadata show it."""
+        if problem := self._problem():
+            raise BadInput(f"{name} {problem}. {REBUILD}")
+
+    def _problem(self) -> str | None:
+        data = self.data
+        length, library = libraries.read_plan_header(data) or (None, None)
+        length, library = length or self.metadata.get("bytes"), library or self.library
+        if not data:
+            return "is empty"
+        if data[1:4] != b"trt":  # every edition starts with a letter and these three
+            is_onnx = data[0] == 0x08
+            return "is an ONNX model, not a plan" if is_onnx else "is not a TensorRT plan"
+        if len(data) < (length or 64):
+            return f"is truncated: it has {len(data):,} of {length or 'at least 64'} bytes"
+        if library and library != libraries.edition():
+            return f"was built by another version, {library}; this is {libraries.edition()}"
+        if (
+            "sha256" in self.metadata
+            and self.metadata["sha256"] != hashlib.sha256(data).hexdigest()
+        ):
+            return "is damaged, or was replaced: it does not match the .json file beside it"
+        return None
+
+    @property
+    def library(self) -> str | None:
+        return self.metadata.get("tensorrt")
+
+    @property
+    def precision(self) -> str | None:
+        return self.metadata.get("precision")
+
+    def __repr__(self) -> str:
+        return f"{self.precision or 'A'} plan of {len(self.data) / 1e6:.1f} MB: {self.reason}"
+
+
+def metadata_path(plan: Path) -> Path:
+    return plan.with_name(plan.name + ".json")
+
+
+def read_metadata(plan: Path) -> dict[str, Any]:
+    path = metadata_path(plan)
+    if not path.exists():
+        return {}
+    try:
+        metadata = json.loads(path.read_bytes())
+    except ValueError:
+        metadata = None
+    if not isinstance(metadata, dict) or metadata.get("schema") != SCHEMA:
+        raise BadInput(
+            f"{path} is damaged, or is from a newer nbhelpers. Upgrade, or move it away to load "
+            "the plan unchecked."
+        )
+    return metadata

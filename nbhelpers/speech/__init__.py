@@ -1,0 +1,1 @@
+"""Audio, manifests, CitriNet, CTC decoding and word error rate."""

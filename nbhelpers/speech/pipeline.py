@@ -1,0 +1,116 @@
+"""From audio files to text, a batch at a time."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+import torch.nn.functional as F
+
+from nbhelpers.errors import BadInput
+from nbhelpers.loading import in_groups, read_ahead
+from nbhelpers.progress import progress
+from nbhelpers.speech.audio import load_audio
+from nbhelpers.speech.ctc import greedy_decode
+from nbhelpers.speech.manifest import Utterance
+
+MIN_SECONDS = 0.05  # features are normalised over time, which takes a few frames
+
+
+class Recognizer(Protocol):
+    """Turns a padded batch of waveforms and their lengths into texts."""
+
+    @property
+    def max_seconds(self) -> float: ...
+
+    def __call__(self, audio: torch.Tensor, lengths: torch.Tensor) -> list[str]: ...
+
+
+def pad_batch(clips: Sequence[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return waveforms as one zero-padded tensor, and their true lengths."""
+    audio = torch.nn.utils.rnn.pad_sequence(list(clips), batch_first=True)
+    return audio, torch.tensor([len(clip) for clip in clips])
+
+
+def transcribe(
+    recognizer: Recognizer, utterances: Sequence[Utterance], batch_size: int = 32
+) -> list[str]:
+    """Return a text for each utterance, in order. Clips of similar length share a batch."""
+    for utterance in utterances:
+        if not MIN_SECONDS <= utterance.seconds <= recognizer.max_seconds:
+            raise BadInput(
+                f"{utterance.path} lasts {utterance.seconds:.2f} s; this recognizer takes "
+                f"{MIN_SECONDS} to {recognizer.max_seconds:g} s. Split a longer clip first."
+            )
+    order = sorted(range(len(utterances)), key=lambda index: -utterances[index].seconds)
+    groups = in_groups(order, batch_size)
+    batches = read_ahead(lambda index: load_audio(utterances[index].path), groups)
+    texts = [""] * len(utterances)
+    with torch.no_grad():
+        for group, clips in zip(progress(groups, "Transcribing"), batches, strict=True):
+            for index, text in zip(group, recognizer(*pad_batch(clips)), strict=True):
+                texts[index] = text
+    return texts
+
+
+@dataclass
+class CitrinetRecognizer:
+    """NeMo's features and tokenizer around any `network(features, lengths)`.
+
+    Features are padded to the smallest of `buckets` (in frames) that holds them, and batches to
+    `batch` rows if that is given, so that an engine meets only a few shapes.
+    """
+
+    model: Any
+    network: Callable[..., Any]
+    buckets: Sequence[int] = (512, 1024, 1536, 3072)
+    batch: int | None = None
+    dtype: torch.dtype = torch.float32
+
+    @property
+    def max_seconds(self) -> float:
+        return float((max(self.buckets) - 1) * self.model.cfg.preprocessor.window_stride)
+
+    def features(self, audio: torch.Tensor, lengths: torch.Tensor) -> tuple[Any, Any]:
+        device = self.model.device
+        features, lengths = self.model.preprocessor(
+            input_signal=audio.to(device), length=lengths.to(device)
+        )
+        longest = int(lengths.max())
+        frames = min((size for size in self.buckets if size >= longest), default=None)
+        if frames is None:
+            raise BadInput(
+                f"A clip has {longest} frames; the largest bucket is {max(self.buckets)}."
+            )
+        spare = max((self.batch or 0) - len(features), 0)
+        features = F.pad(features, (0, frames - features.shape[-1], 0, 0, 0, spare))
+        return features.to(self.dtype), F.pad(lengths, (0, spare), value=1)
+
+    def __call__(self, audio: torch.Tensor, lengths: torch.Tensor) -> list[str]:
+        scores, lengths = self.network(*self.features(audio, lengths))
+        count, blank = len(audio), scores.shape[-1] - 1
+        decoded = greedy_decode(scores[:count], lengths[:count], blank)
+        to_text = self.model.decoding.decode_tokens_to_str_with_strip_punctuation
+        return [to_text(tokens) for tokens in decoded]
+
+
+@dataclass
+class Wav2Vec2Recognizer:
+    """A Hugging Face wav2vec 2.0 tokenizer around any `network(waveform)`.
+
+    The base model has no input for lengths, so padding would change its words: clips go singly.
+    """
+
+    tokenizer: Any
+    network: Callable[..., Any]
+    max_seconds: float = 30.0
+
+    def __call__(self, audio: torch.Tensor, lengths: torch.Tensor) -> list[str]:
+        texts = []
+        for padded, length in zip(audio, lengths, strict=True):
+            clip = padded[None, :length]
+            scores = self.network((clip - clip.mean()) / (clip.var(correction=0) + 1e-7).sqrt())
+            frames = torch.tensor([scores.shape[1]])
+            (tokens,) = greedy_decode(scores, frames, self.tokenizer.pad_token_id)
+            texts.append(self.tokenizer.decode(tokens, group_tokens=False).lower())
+        return texts

@@ -1,0 +1,1 @@
+"""Images, ImageNet folders, MNIST and image models."""

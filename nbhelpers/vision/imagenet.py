@@ -1,0 +1,116 @@
+"""ImageNet's classes, and accuracy on a folder of its images."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from timm.data import ImageNetInfo
+
+from nbhelpers.errors import BadInput
+from nbhelpers.loading import in_groups, read_ahead
+from nbhelpers.paths import StrPath
+from nbhelpers.progress import progress
+from nbhelpers.vision.images import SUFFIXES, load_image
+
+CLASSES = 1000
+
+
+@cache
+def _info() -> Any:
+    return ImageNetInfo("imagenet-1k")
+
+
+def top_labels(logits: torch.Tensor, k: int = 1) -> list[list[tuple[str, float]]]:
+    """Return each image's `k` likeliest class names, with their probabilities."""
+    _require_1000(logits)
+    chances, classes = logits.float().softmax(-1).topk(k)
+    names = [
+        [_info().index_to_description(c).split(",")[0] for c in row] for row in classes.tolist()
+    ]
+    return [list(zip(*pair, strict=True)) for pair in zip(names, chances.tolist(), strict=True)]
+
+
+def _require_1000(logits: Any) -> None:
+    shape = tuple(getattr(logits, "shape", ()))
+    if len(shape) != 2 or shape[1] != CLASSES:
+        raise BadInput(f"ImageNet scores have shape (images, {CLASSES}), not {shape}.")
+
+
+@dataclass(frozen=True, repr=False)
+class Accuracy:
+    """How many of `images` had their class first, and among the first five."""
+
+    top1: int
+    top5: int
+    images: int
+
+    def as_fields(self) -> dict[str, Any]:
+        """Return the entries for a results row, in percent."""
+        top1, top5 = (100 * right / self.images for right in (self.top1, self.top5))
+        return {"top1": top1, "top5": top5, "images": self.images}
+
+    def __repr__(self) -> str:
+        return f"top-1 {self.top1}/{self.images}, top-5 {self.top5}/{self.images}"
+
+
+class ImageNetFolder:
+    """Images in folders named by WordNet id, such as n01440764, in `root` or in `root`/val.
+
+    Labels come from the list of 1,000 classes, so any of the folders may be missing.
+    """
+
+    def __init__(self, root: StrPath, transform: Callable[..., torch.Tensor]) -> None:
+        root = Path(root).expanduser()
+        if not root.is_dir():
+            raise BadInput(f"The ImageNet folder {root} does not exist.")
+        self.transform = transform
+        self.samples = _find(root / "val") or _find(root)
+        if not self.samples:
+            raise BadInput(
+                f"{root} has no labelled images. Put each class's images in a folder named by its "
+                "WordNet id, such as val/n01440764/. The ILSVRC2012 validation archive is flat; "
+                "torchvision.datasets.ImageNet(root, split='val') sorts it, given the devkit."
+            )
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def batches(self, size: int) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        """Yield images and labels. The last batch may be short."""
+        groups = in_groups(self.samples, size)
+        loaded = read_ahead(lambda sample: self.transform(load_image(sample[0])), groups)
+        for group, images in zip(groups, loaded, strict=True):
+            yield torch.stack(images), torch.tensor([label for _, label in group])
+
+    def accuracy(self, model: Callable[..., Any], like: torch.Tensor) -> Accuracy:
+        """Score `model`, giving it batches of the size, type and device of `like`."""
+        top1 = top5 = 0
+        with torch.no_grad(), progress(None, "Scoring", total=len(self), unit=" images") as bar:
+            for images, labels in self.batches(len(like)):
+                filled = images[torch.arange(len(like)) % len(images)]  # engines want whole batches
+                logits = model(filled.to(like))
+                _require_1000(logits)
+                logits = logits[: len(labels)].float().cpu()
+                hits = (logits.topk(5).indices == labels[:, None]) & ~logits.isnan().any(1, True)
+                top1, top5 = top1 + int(hits[:, 0].sum()), top5 + int(hits.sum())
+                bar.update(len(labels))
+        if top1 <= 10 * len(self) / CLASSES:
+            warnings.warn(
+                f"Top-1 is {top1}/{len(self)}, which is near chance. Check that the weights are "
+                "pretrained, and that each image is in its class's folder.",
+                stacklevel=2,
+            )
+        return Accuracy(top1, top5, len(self))
+
+
+def _find(root: Path) -> list[tuple[Path, int]]:
+    return [
+        (path, label)
+        for label, wnid in enumerate(_info().label_names())
+        for path in sorted((root / wnid).glob("*"))
+        if path.suffix.lower() in SUFFIXES and not path.name.startswith(".") and path.is_file()
+    ]

@@ -1,0 +1,103 @@
+"""ImageNet classifiers from timm and torchvision, each with its own preprocessing."""
+
+import difflib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import timm
+import torch
+import torchvision
+from PIL import Image
+
+from nbhelpers import hub
+from nbhelpers.errors import BadInput, Unavailable, brief
+from nbhelpers.vision.images import photo_crops
+
+
+@dataclass(frozen=True, repr=False)
+class Classifier:
+    """A model in evaluation mode, the transform that it was trained for, and where it is from."""
+
+    model: torch.nn.Module
+    transform: Callable[[Image.Image], torch.Tensor]
+    source: str
+
+    def preprocess(self, images: Sequence[Image.Image]) -> torch.Tensor:
+        return torch.stack([self.transform(image) for image in images])
+
+    def photo_batch(self, size: int) -> torch.Tensor:
+        """Return `size` different crops of the shipped photographs, ready for the model."""
+        return self.preprocess(photo_crops(size))
+
+    def __repr__(self) -> str:
+        return self.source
+
+
+@cache
+def model_names() -> list[str]:
+    """Return every name that `load_classifier` takes, with its zoo's prefix. timm's come first."""
+    from_timm = sorted({*timm.list_models(), *timm.list_pretrained()})
+    from_torchvision = torchvision.models.list_models(torchvision.models)
+    return [f"timm:{n}" for n in from_timm] + [f"torchvision:{n}" for n in from_torchvision]
+
+
+def find_model(name: str) -> list[str]:
+    """Return the full names that `name` stands for, or raise an error with near matches."""
+    found = [full for full in model_names() if name in (full, full.partition(":")[2])]
+    if not found:
+        bare = list(dict.fromkeys(full.partition(":")[2] for full in model_names()))
+        wanted = name.rpartition(":")[2].lower()
+        near = difflib.get_close_matches(wanted, bare, 5) + [n for n in bare if wanted in n][:5]
+        hint = f"Near matches: {', '.join(dict.fromkeys(near))}" if near else "Try --list-models."
+        raise BadInput(f"Neither timm nor torchvision has a model {name!r}. {hint}")
+    return found
+
+
+def load_classifier(
+    name: str, pretrained: bool = True, image_size: int | None = None
+) -> Classifier:
+    """Load a model by name. A name in both zoos means timm's, unless it starts "torchvision:"."""
+    zoo, _, name = find_model(name)[0].partition(":")
+    load = _from_timm if zoo == "timm" else _from_torchvision
+    model, transform, weights = load(name, pretrained, image_size)
+    described = f"pretrained weights {weights}" if pretrained else "RANDOM weights"
+    return Classifier(model.eval().requires_grad_(False), transform, f"{zoo}:{name}, {described}")
+
+
+def _from_timm(name: str, pretrained: bool, size: int | None) -> tuple[Any, Any, str]:
+    config = timm.models.get_pretrained_cfg(name)
+    options: dict[str, Any] = {}
+    if size and config.fixed_input_size and size != config.input_size[-1]:
+        options["img_size"] = size
+    if pretrained:
+        if not config.hf_hub_id:
+            raise Unavailable(
+                f"timm has no weights for {name} on Hugging Face. Try --no-pretrained."
+            )
+        weights = hub.model_folder(config.hf_hub_id) / "model.safetensors"
+        options["pretrained_cfg_overlay"] = {"file": str(weights), "custom_load": False}
+    try:
+        model = timm.create_model(name, pretrained=pretrained, **options)
+    except Exception as error:  # a damaged file, or a size that the model cannot take
+        raise BadInput(f"timm could not make {name}. {brief(error)}") from error
+    settings = timm.data.resolve_model_data_config(model, {"img_size": size})
+    return model, timm.data.create_transform(**settings), config.hf_hub_id
+
+
+def _from_torchvision(name: str, pretrained: bool, size: int | None) -> tuple[Any, Any, str]:
+    weights = torchvision.models.get_model_weights(name).DEFAULT
+    try:
+        model = torchvision.models.get_model(name, weights=weights if pretrained else None)
+    except (OSError, RuntimeError) as error:
+        raise Unavailable(
+            f"torchvision's weights for {name} could not be downloaded. To use a local copy, put "
+            f"{weights.url.rpartition('/')[2]} in {torch.hub.get_dir()}/checkpoints. "
+            f"({brief(error, 120)})"
+        ) from error
+    transform = weights.transforms()
+    if size:
+        resize = round(size * transform.resize_size[0] / transform.crop_size[0])
+        transform = weights.transforms(crop_size=size, resize_size=resize)
+    return model, transform, str(weights)

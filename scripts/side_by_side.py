@@ -1,0 +1,73 @@
+"""Run commands at once on one GPU, and suspend all the others while any of them is timing.
+
+Most of a notebook's time goes on compiling, which needs only the CPU, so this records the whole
+course in about the time of its longest notebook. Build times then include the pauses.
+
+    python scripts/side_by_side.py LOGS "nbhelpers record notebooks/01*" "nbhelpers record ..."
+"""
+
+import argparse
+import os
+import subprocess
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+
+def family(job: psutil.Popen) -> list[psutil.Process]:
+    try:
+        return [job, *job.children(recursive=True)]
+    except psutil.NoSuchProcess:
+        return []
+
+
+def signal_all(processes: list[psutil.Process], action: str) -> None:
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            getattr(process, action)()
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("logs", type=Path, help="folder for each command's output")
+    parser.add_argument("commands", nargs="+", help="shell commands")
+    args = parser.parse_args()
+    args.logs.mkdir(parents=True, exist_ok=True)
+    turn = args.logs.resolve() / "turn"
+    turn.write_text("")
+    environment = os.environ | {"NBHELPERS_TURN_FILE": str(turn)}
+
+    running = {}
+    for number, command in enumerate(args.commands):
+        with (args.logs / f"{number}.log").open("w") as log:
+            running[number] = psutil.Popen(
+                command, shell=True, env=environment, stdout=log, stderr=subprocess.STDOUT
+            )
+    started, failed, timer = time.monotonic(), False, ""
+    suspended: list[psutil.Process] = []
+    try:
+        while running:
+            time.sleep(0.01)  # measure() warms up for far longer than this before it samples
+            now = turn.read_text()
+            now = now if now and psutil.pid_exists(int(now)) else ""
+            if now != timer:
+                signal_all(suspended, "resume")
+                families = [family(job) for job in running.values()] if now else []
+                others = [f for f in families if int(now) not in {process.pid for process in f}]
+                timer, suspended = now, [process for f in others for process in f]
+                signal_all(suspended, "suspend")
+            for number, job in list(running.items()):
+                if (status := job.poll()) is not None:
+                    failed |= status != 0
+                    seconds = time.monotonic() - started
+                    print(f"{number}: exit {status} after {seconds:.0f} s", flush=True)
+                    del running[number]
+    finally:
+        signal_all(suspended, "resume")
+    return int(failed)
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -1,0 +1,94 @@
+import csv
+import json
+
+import pytest
+import torch
+
+from nbhelpers import NbhelpersError, Results
+from nbhelpers.paths import DATA
+
+
+def row(label, ms=1.0, **fields):
+    base = {"backend": "eager", "precision": "fp32", "batch": 1, "scope": "on device"}
+    return {"label": label, "median_ms": ms, **base, **fields}
+
+
+def test_a_row_joins_timing_check_and_proof():
+    model, x = torch.nn.Linear(4, 2).bfloat16(), torch.randn(3, 4).bfloat16()
+    results = Results(model="linear")
+    for _ in range(2):  # running a cell again replaces its row
+        results.run("mine", model, x, expected=model(x), repetitions=3)
+    (found,) = results.rows
+    wanted = {"model": "linear", "backend": "eager", "precision": "bf16", "batch": 3, "error": 0}
+    assert wanted.items() <= found.items()
+    assert found["samples"] == 3
+
+
+def test_a_wrong_answer_raises_is_kept_and_has_no_speedup(tmp_path):
+    results, x = Results(), torch.ones(2)
+    results.add(row("base"))
+    with pytest.raises(AssertionError, match="NaN"):
+        results.run("bad", lambda x: x * torch.nan, x, expected=x, repetitions=1)
+    with pytest.raises(NbhelpersError, match="did not pass"):
+        results.speedup(results.row("bad"), results.row("base"))
+    results.save(tmp_path / "r.json")
+    assert Results.load(tmp_path / "r.json").row("bad")["status"] == "wrong"
+
+
+@pytest.mark.parametrize("change", [{"batch": 8}, {"scope": "with host copies"}, {"model": "m2"}])
+def test_unlike_rows_have_no_ratio(change):
+    results = Results()
+    for each in (row("slow", 6.0), row("fast", 2.0), row("other", **change)):
+        results.add(each)
+    assert results.speedup(results.row("fast"), results.row("slow")) == 3
+    with pytest.raises(NbhelpersError, match=f"differ in {next(iter(change))}"):
+        results.speedup(results.row("other"), results.row("slow"))
+
+
+def test_rows_of_two_machines_never_mix(tmp_path):
+    live = Results()
+    live.add(row("a"))
+    live.save(tmp_path / "r.json")
+    recorded = Results.load(tmp_path / "r.json")
+    with pytest.raises(NbhelpersError, match="other results"):
+        live.speedup(live.row("a"), recorded.row("a"))
+    with pytest.raises(NbhelpersError, match="no new rows"):
+        recorded.add(row("b"))
+
+
+def test_a_schema_1_file_opens_whole(tmp_path):
+    rows = [row("é", model="m", extra=[1])]
+    stored = {"schema": 1, "machine": {"gpu": None, "rack": 4}, "rows": rows, "theirs": {"a": 1}}
+    (tmp_path / "in.json").write_text(json.dumps(stored), encoding="utf-8-sig")
+    Results.load(tmp_path / "in.json").save(tmp_path / "out.json")
+    assert stored.items() <= json.loads((tmp_path / "out.json").read_text()).items()
+
+
+@pytest.mark.parametrize("path", sorted((DATA / "recorded").glob("*.json")), ids=lambda p: p.stem)
+def test_recordings_open_and_name_their_gpu(path):
+    assert Results.load(path).machine["gpu"]
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ("", "Expecting value"),
+        ("[]", "no schema"),
+        ('{"schema": 2}', "upgrade"),
+        ('{"schema": 1, "machine": {}}', "no rows"),
+        ('{"schema": 1, "machine": {}, "rows": [{"label": "a"}]}', "lacks model"),
+    ],
+)
+def test_bad_files_are_named(tmp_path, text, said):
+    (tmp_path / "r.json").write_text(text)
+    with pytest.raises(NbhelpersError, match=rf"r\.json.*{said}"):
+        Results.load(tmp_path / "r.json")
+
+
+def test_csv_keeps_formulas_as_text(tmp_path):
+    results = Results(model="=1+1")
+    results.add(row('a,"b"\nc', delta=-1.5))
+    results.save_csv(tmp_path / "r.csv")
+    with (tmp_path / "r.csv").open(newline="") as file:
+        (read,) = csv.DictReader(file)
+    assert (read["model"], read["label"], read["delta"]) == ("'=1+1", 'a,"b"\nc', "-1.5")

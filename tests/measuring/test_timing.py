@@ -1,0 +1,91 @@
+import os
+import time
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from nbhelpers import NbhelpersError, measure
+
+
+@pytest.fixture
+def taking(monkeypatch):
+    """Make a callable whose calls move a pretend clock on by the given seconds, the last for ever."""
+    now = [0.0]
+    clock = SimpleNamespace(perf_counter=lambda: now[0])
+    monkeypatch.setattr("nbhelpers.measuring.timing.time", clock)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
+
+    def make(*seconds):
+        left = list(seconds)
+
+        def call(*_):
+            now[0] += left.pop(0) if left[1:] else left[0]
+
+        return call
+
+    return make
+
+
+def test_a_slow_first_call_is_shown_apart(taking):
+    timing = measure(taking(2.0, 0.004), torch.zeros(8, 3))
+    assert timing.first_call_ms == pytest.approx(2000)
+    assert (timing.median_ms, timing.mean_ms, timing.p99_ms) == pytest.approx((4, 4, 4))
+    assert timing.per_second == pytest.approx(2000)
+
+
+def test_p99_is_withheld_from_50_samples(taking):
+    timing = measure(taking(0.001), repetitions=50)
+    assert (len(timing.samples_ms), timing.p99_ms) == (50, None)
+    assert "withheld" in repr(timing)
+
+
+def test_the_budget_sets_the_number_of_samples(taking):
+    assert len(measure(taking(0.125), seconds=2).samples_ms) == 17
+    assert len(measure(taking(10.0), seconds=2).samples_ms) == 5
+
+
+def test_scattered_samples_warn(taking):
+    with pytest.warns(UserWarning, match="Noisy"):
+        measure(taking(*[0.3, 0.1] * 20), repetitions=20)
+
+
+def test_autograd_is_off_and_the_output_is_kept():
+    assert measure(torch.is_grad_enabled, repetitions=1).output is False
+
+
+def test_the_turn_file_names_the_process_while_it_times(tmp_path, monkeypatch):
+    turn = tmp_path / "turn"
+    turn.touch()
+    monkeypatch.setenv("NBHELPERS_TURN_FILE", str(turn))
+    assert measure(turn.read_text, repetitions=1).output == str(os.getpid())
+    assert turn.read_text() == ""
+
+
+def test_bad_arguments_are_named():
+    with pytest.raises(NbhelpersError, match="something to call"):
+        measure(torch.zeros(1))
+    with pytest.raises(NbhelpersError, match="repetitions"):
+        measure(print, repetitions=0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("on_side_stream", [False, True])
+def test_gpu_work_is_seen_on_any_stream(on_side_stream):
+    """This compares two clocks on one piece of work; it asserts nothing about speed."""
+    stream = torch.cuda.Stream() if on_side_stream else torch.cuda.current_stream()
+
+    def work():
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(20_000_000)
+
+    timing = measure(work, repetitions=20)
+    waited = []
+    for _ in range(20):
+        started = time.perf_counter()
+        work()
+        torch.cuda.synchronize()
+        waited.append(1000 * (time.perf_counter() - started))
+    assert timing.median_ms == pytest.approx(np.median(waited), rel=0.1)
+    assert timing.clock == ("wall clock" if on_side_stream else "CUDA events")

@@ -1,0 +1,48 @@
+import subprocess
+import sys
+
+import pytest
+
+import nbhelpers
+from nbhelpers import hub
+from nbhelpers.errors import Unavailable
+from nbhelpers.paths import write_whole
+
+
+@pytest.mark.parametrize(
+    "code", ["import nbhelpers", "from nbhelpers.cli.main import parser; parser().format_help()"]
+)
+def test_import_and_help_load_nothing_heavy(code):
+    heavy = "{'torch', 'tensorrt', 'tensorrt_rtx', 'numpy'} & set(sys.modules)"
+    output = subprocess.check_output([sys.executable, "-c", f"import sys; {code}; print({heavy})"])
+    assert output.strip() == b"set()"
+
+
+def test_every_public_name_resolves():
+    assert [getattr(nbhelpers, name).__name__ for name in nbhelpers.__all__] == nbhelpers.__all__
+    assert not hasattr(nbhelpers, "nothing")
+
+
+def test_a_failed_write_keeps_the_old_file(tmp_path, monkeypatch):
+    path = write_whole(tmp_path / "file", b"old")
+
+    def full_disk(descriptor):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr("os.fsync", full_disk)
+    with pytest.raises(OSError, match="No space"):
+        write_whole(path, b"new")
+    assert path.read_bytes() == b"old"
+    assert list(tmp_path.iterdir()) == [path]
+
+
+def test_a_model_that_cannot_be_had_says_how_to_give_a_copy(tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    with pytest.raises(Unavailable, match=r"FOLDER/timm/absent/ and set NBHELPERS_MODELS"):
+        hub.model_folder("timm/absent")
+    monkeypatch.setenv("NBHELPERS_MODELS", str(tmp_path))
+    (tmp_path / "timm/absent").mkdir(parents=True)
+    with pytest.raises(Unavailable, match=r"lacks model\.safetensors"):
+        hub.model_folder("timm/absent")
+    (tmp_path / "timm/absent/model.safetensors").touch()
+    assert hub.model_folder("timm/absent") == tmp_path / "timm/absent"
