@@ -34,6 +34,7 @@ COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "error": ("error", "{:.1e}".format),
     "top1": ("top-1 %", "{:.2f}".format),
     "top5": ("top-5 %", "{:.2f}".format),
+    "drop": ("top-1 points lost", "{:.2f}".format),
     "wer": ("WER %", "{:.1f}".format),
     "ran": ("what ran", str),
 }

@@ -107,12 +107,14 @@ def export_onnx(
                 program,
                 input_names=list(name_inputs(model, inputs)),
                 opset_version=OPSET,
+                optimize=False,
                 verbose=False,
             )
+            assert exported is not None
+            _simplify(exported.model)
     except Exception as error:
         cause = brief(error.__cause__ or error)
         raise BuildFailed(f"The model could not be written as ONNX. {cause}") from error
-    assert exported is not None
     # Stack traces would put file paths in the model, and defeat the engine cache.
     exported.model.graph.metadata_props.clear()
     for node in exported.model.graph.all_nodes():
@@ -125,3 +127,28 @@ def export_onnx(
         for file in sorted(Path(staging).iterdir(), reverse=True):
             file.replace(path.parent / file.name)
     return path
+
+
+def _simplify(model: Any) -> None:
+    """Fold constants and batch norms, as the exporter would, and drop steps that do nothing.
+
+    The exporter's own rules include one that tries every pair of slices: minutes on a deep model.
+    """
+    from onnxscript import optimizer, rewriter
+    from onnxscript.rewriter.rules import common
+
+    rules = [
+        common.remove_optional_bias_from_conv_rule,
+        common.fuse_batchnorm_into_conv_rule,
+        common.fuse_batchnorm_into_gemm_rule,
+        common.cast_constant_of_shape_rule,
+        common.no_op_cast_rule,
+        common.no_op_expand_rule,
+        common.mul_by_1_rule,
+        common.reshape_reshape_rule,
+    ]
+    optimizer.inline(model)
+    for _ in range(2):
+        optimizer.fold_constants(model, onnx_shape_inference=True)
+        rewriter.rewrite(model, rules)
+    optimizer.optimize(model, num_iterations=0)  # only its tidying: no further rules

@@ -7,7 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from nbhelpers.speech.citrinet import Block, Citrinet, frame_mask, mean_weights
+from nbhelpers.speech.citrinet import Block, Citrinet, frame_mask, log_probabilities
+
+RUN = 8  # FP16 values in 16 bytes, the most that a GPU thread moves at once
 
 
 class BandedConv(nn.Module):
@@ -23,7 +25,7 @@ class BandedConv(nn.Module):
         super().__init__()
         (size,), (stride,) = conv.kernel_size, conv.stride
         self.piece = piece
-        self.margin = 4 * math.ceil(size // 2 / 4)  # so that a row is a multiple of 16 bytes
+        self.margin = RUN * math.ceil(size // 2 / RUN)
         if 2 * self.margin > piece:
             raise ValueError(
                 f"A kernel of {size} needs pieces of {2 * self.margin} frames or more."
@@ -36,7 +38,9 @@ class BandedConv(nn.Module):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         channels, batch, _ = x.shape
-        pieces = F.pad(x, (self.margin, self.piece - self.margin)).unflatten(2, (-1, self.piece))
+        zeros = x[..., : self.piece] * 0  # with F.pad, TensorRT copies a value at a time, not a run
+        padded = torch.cat([zeros[..., : self.margin], x, zeros[..., self.margin :]], dim=-1)
+        pieces = padded.unflatten(2, (-1, self.piece))
         windows = torch.cat([pieces[:, :, :-1], pieces[:, :, 1:, : 2 * self.margin]], dim=-1)
         return (windows.flatten(1, 2) @ self.band).reshape(channels, batch, -1)
 
@@ -48,22 +52,33 @@ def _mix(conv: Any, x: torch.Tensor) -> torch.Tensor:
 
 
 class BandedBlock(nn.Module):
+    every_other: torch.Tensor
+
     def __init__(self, block: Block, piece: int) -> None:
         super().__init__()
         self.depthwise = nn.ModuleList(BandedConv(conv, piece) for conv in block.depthwise)
         self.pointwise, self.excite, self.shortcut = block.pointwise, block.excite, block.shortcut
         self.stride = block.stride
+        every_other = torch.eye(piece).to(block.pointwise[0].weight)[:, :: self.stride]
+        self.register_buffer("every_other", every_other.contiguous())
 
     def forward(
-        self, x: torch.Tensor, mask_in: torch.Tensor, mask: torch.Tensor, weights: torch.Tensor
+        self, x: torch.Tensor, mask_in: torch.Tensor, mask: torch.Tensor, lengths: torch.Tensor
     ) -> torch.Tensor:
         y = x
         for index, (across, mix) in enumerate(zip(self.depthwise, self.pointwise, strict=True)):
             y = _mix(mix, across(y.relu() * mask_in if index else y))
-        gate = self.excite((y * weights).sum(-1).T).sigmoid()
-        y = y * gate.T[..., None]
+        # The gate is fused into the next copy, which moves whole runs only if the gate has them
+        # too. So it is computed RUN times over, with channels first.
+        squeeze, _, expand = self.excite
+        mean = ((y * mask).float().sum(-1) / lengths.clamp(min=1)).to(y.dtype)
+        hidden = (squeeze.weight @ mean).relu()[..., None].expand(-1, -1, RUN)
+        gate = (expand.weight @ hidden.flatten(1)).sigmoid().unflatten(1, (-1, 1, RUN))
+        y = (y.unflatten(2, (-1, RUN)) * gate).flatten(2)
         if self.shortcut is not None:
-            y = y + _mix(self.shortcut, x[..., :: self.stride])
+            if self.stride > 1:  # a product, because a strided slice would slow that copy as well
+                x = (x.reshape(-1, len(self.every_other)) @ self.every_other).view(*x.shape[:2], -1)
+            y = y + _mix(self.shortcut, x)
         return y.relu() * mask
 
 
@@ -84,15 +99,13 @@ class BandedCitrinet(nn.Module):
         frames = features.shape[-1]
         x = F.pad(features, (0, -frames % self.multiple)).transpose(0, 1)
         mask = frame_mask(lengths, x)
-        weights = mean_weights(mask, lengths)
         x = x * mask
         for block in self.blocks:
             mask_in = mask
             if block.stride > 1:
                 lengths = (lengths + block.stride - 1) // block.stride
-                mask = frame_mask(lengths, mask[:, :: block.stride])
-                weights = mean_weights(mask, lengths)
-            x = block(x, mask_in, mask, weights)
+                mask = mask[:, :: block.stride]
+            x = block(x, mask_in, mask, lengths)
         scores = x.flatten(1).T @ self.decoder.weight[..., 0].T + self.decoder.bias
         scores = scores.unflatten(0, x.shape[1:])[:, : -(-frames // self.stride)]
-        return scores.log_softmax(-1), lengths
+        return log_probabilities(scores), lengths

@@ -21,6 +21,12 @@ def mean_weights(mask: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
     return mask * (1 / lengths.clamp(min=1).float()).to(mask.dtype)[:, None]
 
 
+def log_probabilities(scores: torch.Tensor) -> torch.Tensor:
+    """Return `log_softmax(-1)`. TensorRT takes the log of a softmax, which in FP16 can be -inf."""
+    scores = scores - scores.amax(-1, keepdim=True)
+    return scores - scores.exp().sum(-1, keepdim=True).log()
+
+
 class Block(nn.Module):
     """Separable convolutions, squeeze-and-excitation and a shortcut, with batch norm folded in."""
 
@@ -73,7 +79,7 @@ class Citrinet(nn.Module):
                 mask = frame_mask(lengths, mask[:, :: block.stride])
                 weights = mean_weights(mask, lengths)
             x = block(x, mask_in, mask, weights)
-        return self.decoder(x).transpose(1, 2).log_softmax(-1), lengths
+        return log_probabilities(self.decoder(x).transpose(1, 2)), lengths
 
 
 def _require_citrinet(model: Any) -> None:

@@ -11,7 +11,7 @@ from nbhelpers import NbhelpersError, measure
 
 @pytest.fixture
 def taking(monkeypatch):
-    """Make a callable whose calls move a pretend clock on by the given seconds, the last for ever."""
+    """Make a callable whose calls move a pretend clock by the given seconds, the last for ever."""
     now = [0.0]
     clock = SimpleNamespace(perf_counter=lambda: now[0])
     monkeypatch.setattr("nbhelpers.measuring.timing.time", clock)

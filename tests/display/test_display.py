@@ -1,0 +1,53 @@
+import io
+
+import pytest
+
+from nbhelpers import Results
+from nbhelpers.display.plots import ladder, scatter, sweep
+from nbhelpers.display.tables import table
+
+HOSTILE = r"<b>$\nope$</b>"
+
+
+@pytest.fixture
+def results():
+    machine = {"gpu": "H100", "compute_capability": "9.0", "versions": {"tensorrt-rtx": "1.4"}}
+    made = Results(machine=machine, model=HOSTILE)
+    for label, ms, fields in [
+        ("base", 8.0, {}),
+        (HOSTILE, 2.0, {}),
+        ("broken", 0.1, {"status": "wrong", "reason": "NaN"}),
+        ("copying", 4.0, {"scope": "with host copies"}),
+    ]:
+        row = {"label": label, "backend": "eager", "precision": "fp32", "scope": "on device"}
+        made.add(row | {"batch": 1, "median_ms": ms, "per_second": 1000 / ms} | fields)
+    return made
+
+
+def test_ratios_stay_within_a_scope_and_skip_wrong_rows(results):
+    assert list(table(results).frame["speed-up"]) == ["1.00x", "4.00x", "", "1.00x"]
+    assert list(table(results, baseline=HOSTILE).frame["speed-up"]) == ["0.25x", "1.00x", "", ""]
+    assert "WRONG: NaN" in repr(table(results))
+
+
+def test_recorded_rows_say_so_with_the_caveat(results):
+    assert "RECORDED" not in repr(table(results))
+    results.recorded = True
+    assert "RECORDED, not measured here: on H100" in table(results).caption
+    assert "not in NVIDIA's support matrix" in table(results).caption
+
+
+def test_names_stay_text_in_html(results):
+    page = table(results, baseline=HOSTILE)._repr_html_()
+    assert "<b>" not in page
+    assert "&lt;b&gt;" in page
+
+
+@pytest.mark.parametrize("draw", [ladder, sweep, lambda r: scatter(r, "median_ms", "per_second")])
+def test_names_stay_text_in_plots_and_empty_results_draw(results, draw):
+    figure = draw(results)
+    figure.savefig(io.BytesIO())  # read as mathematics, the name would raise here
+    assert any(
+        HOSTILE in text.get_text() for text in figure.findobj(lambda a: hasattr(a, "get_text"))
+    )
+    assert "Nothing has been recorded" in draw(Results(recorded=True)).get_supxlabel()

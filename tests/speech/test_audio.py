@@ -1,0 +1,90 @@
+import json
+
+import numpy as np
+import pytest
+import soundfile
+import torch
+
+from nbhelpers import NbhelpersError, load_audio
+from nbhelpers.speech.ctc import greedy_decode, word_error_rate
+from nbhelpers.speech.manifest import SHIPPED_MANIFEST, read_manifest, write_manifest
+
+
+@pytest.mark.parametrize(
+    ("name", "rate", "channels", "subtype"),
+    [
+        ("a.wav", 44_100, 2, None),
+        ("a.wav", 48_000, 1, "FLOAT"),
+        ("a.flac", 8_000, 1, None),
+        ("a.ogg", 44_100, 2, None),
+        ("a.mp3", 44_100, 2, None),
+    ],
+)
+def test_a_tone_keeps_its_length_pitch_and_level(tmp_path, name, rate, channels, subtype):
+    tone = 0.5 * np.sin(2 * np.pi * 440 * np.arange(rate) / rate)
+    soundfile.write(tmp_path / name, np.tile(tone[:, None], channels), rate, subtype)
+    audio = load_audio(tmp_path / name)
+    assert (audio.dtype, audio.shape) == (torch.float32, (16_000,))
+    assert torch.fft.rfft(audio).abs().argmax() == 440
+    assert float(audio.std()) == pytest.approx(tone.std(), rel=0.05)
+
+
+def test_bad_audio_is_named(tmp_path):
+    path = tmp_path / "bad.wav"
+    for said, samples in {"no samples": [], "NaN": [np.nan] * 9, "limit": [0.0] * 3601}.items():
+        soundfile.write(path, np.array(samples), 1 if said == "limit" else 16_000, "FLOAT")
+        with pytest.raises(NbhelpersError, match=rf"bad\.wav.*{said}"):
+            load_audio(path)
+    for content in (b"hello", read_manifest(SHIPPED_MANIFEST)[0].path.read_bytes()[:50_000]):
+        path.write_bytes(content)
+        with pytest.raises(NbhelpersError, match=r"bad\.wav is (not a readable|damaged)"):
+            load_audio(path)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_messy_manifest_scores_as_a_clean_one(tmp_path, encoding):
+    clean = read_manifest(SHIPPED_MANIFEST)
+    (tmp_path / "clips").symlink_to(SHIPPED_MANIFEST.parent)
+    lines = [
+        json.dumps({"audio_filepath": f"clips\\{u.path.name}", "text": f"“{u.text.upper()}!”"})
+        for u in clean
+    ]
+    (tmp_path / "m.json").write_bytes("\r\n\r\n".join(lines).encode(encoding))
+    messy = read_manifest(tmp_path / "m.json")
+    assert [u.seconds for u in messy] == [u.seconds for u in clean]
+    heard = [u.text.replace("amiable", "able") for u in clean]
+    assert (
+        repr(word_error_rate([u.text for u in messy], heard)) == "WER 2.8% (2 errors in 71 words)"
+    )
+    assert read_manifest(write_manifest(clean, tmp_path / "again.jsonl")) == clean
+
+
+@pytest.mark.parametrize(
+    ("line", "said"),
+    [
+        ("[1,", "one JSON object"),
+        ('{"text": "a"}', "audio_filepath"),
+        ('{"audio_filepath": "absent.wav"}', "does not exist"),
+        ('{"audio_filepath": "CLIP", "offset": 1.5}', "offset"),
+        ('{"audio_filepath": "CLIP", "text": 5}', "must be a string"),
+    ],
+)
+def test_a_bad_line_is_named(tmp_path, line, said):
+    clip = read_manifest(SHIPPED_MANIFEST)[0].path.as_posix()
+    (tmp_path / "m.jsonl").write_text("\n" + line.replace("CLIP", clip))
+    with pytest.raises(NbhelpersError, match=f"line 2: .*{said}"):
+        read_manifest(tmp_path / "m.jsonl")
+
+
+def test_decoding_merges_drops_blanks_and_stops_at_the_length():
+    scores = torch.eye(4)[torch.tensor([[1, 1, 3, 1, 2, 0]])]
+    scores[0, 5] = torch.nan
+    assert greedy_decode(scores, torch.tensor([5]), blank=3) == [[1, 1, 2]]
+    with pytest.raises(NbhelpersError, match="NaN"):
+        greedy_decode(scores, torch.tensor([6]), blank=3)
+
+
+def test_word_errors_are_pooled_and_need_references():
+    assert word_error_rate(["Don\u2019t go.", "a b c d", ""], ["don't go", "", "uh"]).errors == 5
+    with pytest.raises(NbhelpersError, match="every utterance"):
+        word_error_rate(["a", None], ["a", "b"])

@@ -1,0 +1,124 @@
+import copy
+import subprocess
+import sys
+import weakref
+
+import pytest
+import soundfile
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from nbhelpers import NbhelpersError, compare, load_audio
+from nbhelpers.speech import pipeline
+from nbhelpers.speech.banded import BandedCitrinet, BandedConv
+from nbhelpers.speech.checkpoints import load_citrinet, nemo_transcribe
+from nbhelpers.speech.citrinet import Citrinet
+from nbhelpers.speech.manifest import SHIPPED_MANIFEST, Utterance, read_manifest
+from nbhelpers.speech.pipeline import CitrinetRecognizer, pad_batch, transcribe
+from nbhelpers.speech.stand_in import SIZES, fit_citrinet, new_citrinet
+
+CLIPS = read_manifest(SHIPPED_MANIFEST)
+TEXTS = [clip.text for clip in CLIPS]
+
+
+@pytest.fixture(scope="module")
+def nemo():
+    return load_citrinet(fit_citrinet(CLIPS))
+
+
+@pytest.fixture(params=["plain", "banded"])
+def recognizer(request, nemo):
+    network = Citrinet(nemo)
+    return CitrinetRecognizer(
+        nemo, BandedCitrinet(network) if request.param == "banded" else network
+    )
+
+
+@pytest.mark.parametrize("batch_size", [1, 2, 8])
+def test_words_equal_nemos(nemo, recognizer, batch_size):
+    theirs = nemo_transcribe(nemo, [clip.path for clip in CLIPS], 5)
+    assert transcribe(recognizer, CLIPS, batch_size) == theirs == TEXTS
+
+
+def test_padding_never_reaches_a_clip(recognizer):
+    short, long = load_audio(CLIPS[1].path)[:16_000], load_audio(CLIPS[0].path).repeat(3)[:240_000]
+    alone, (frames,) = recognizer.network(*recognizer.features(*pad_batch([short])))
+    audio, lengths = pad_batch([short, long])
+    audio[0, 16_000:].normal_()
+    features, counts = recognizer.features(audio, lengths)
+    features[0, :, counts[0] :].normal_()
+    assert compare(recognizer.network(features, counts)[0][0, :frames], alone[0, :frames], 1e-4)
+    assert recognizer(audio, lengths)[0] == recognizer(*pad_batch([short]))[0] != ""
+
+
+def test_silence_and_clips_out_of_range(recognizer, tmp_path):
+    scores, _ = recognizer.network(*recognizer.features(*pad_batch([torch.zeros(16_000)])))
+    assert scores.isfinite().all()
+    for seconds in (0.01, 31):
+        soundfile.write(tmp_path / "a.wav", torch.zeros(int(16_000 * seconds)), 16_000)
+        with pytest.raises(NbhelpersError, match=rf"a\.wav lasts {seconds:.2f} s.*0.05 to 30.71"):
+            transcribe(recognizer, [Utterance.from_file(tmp_path / "a.wav")])
+
+
+def test_another_width_and_vocabulary_loads_and_matches(tmp_path):
+    made = new_citrinet(["un deux trois"], tmp_path, 48, 3, 40, [[7, 9], [5]])
+    for layer in made.modules():
+        if isinstance(layer, torch.nn.BatchNorm1d):
+            layer.running_mean.normal_(0, 0.1)
+            layer.running_var.uniform_(0.02, 0.1)
+    made.save_to(str(tmp_path / "mine.nemo"))
+    model = load_citrinet(tmp_path / "mine.nemo")
+    x, lengths = torch.randn(2, 80, 203), torch.tensor([203, 77])
+    expected = model(processed_signal=x, processed_signal_length=lengths)[:2]
+    for network in (Citrinet(model), BandedCitrinet(Citrinet(model))):
+        assert compare(network(x, lengths), expected, 1e-4)
+        assert not compare(network(x.flip(1), lengths), expected, 1e-4)
+
+
+def test_the_full_size_is_citrinet_256(tmp_path):
+    model = new_citrinet(TEXTS, tmp_path, *SIZES["full"])
+    assert sum(parameter.numel() for parameter in model.parameters()) == 10_259_729
+
+
+def test_what_cannot_be_reproduced_is_refused(nemo, tmp_path):
+    changed = copy.deepcopy(nemo)
+    changed.encoder.encoder[2].mconv[-1].context_window = 128
+    with pytest.raises(NbhelpersError, match=r"Block 2 .* whole utterance"):
+        Citrinet(changed)
+    (tmp_path / "bad.nemo").write_text("hello")
+    with pytest.raises(NbhelpersError, match=r"cannot load .*bad\.nemo"):
+        load_citrinet(tmp_path / "bad.nemo")
+
+
+@given(half=st.integers(0, 20), stride=st.sampled_from([1, 2]), pieces=st.integers(1, 3))
+def test_the_banded_product_is_the_convolution(half, stride, pieces):
+    conv = torch.nn.Conv1d(3, 3, 2 * half + 1, stride, half, groups=3, bias=False).double()
+    x = torch.randn(2, 3, 64 * pieces).double()
+    assert compare(BandedConv(conv, 64)(x.transpose(0, 1)).transpose(0, 1), conv(x), 1e-12)
+
+
+def test_a_longer_manifest_holds_no_more_audio(monkeypatch):
+    alive, peaks = weakref.WeakSet(), []
+
+    def load(path):
+        alive.add(audio := load_audio(path))
+        return audio
+
+    def count_clips(audio, lengths):
+        peaks.append(len(alive))
+        return [""] * len(audio)
+
+    count_clips.max_seconds = 30
+    monkeypatch.setattr(pipeline, "load_audio", load)
+    transcribe(count_clips, CLIPS * 40, batch_size=4)
+    assert 4 <= max(peaks) <= 12
+
+
+def test_without_the_extra_the_error_names_the_install_command():
+    code = (
+        "import sys; sys.modules['nemo'] = None\n"
+        "from nbhelpers.speech.checkpoints import load_citrinet; load_citrinet()"
+    )
+    run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert 'pip install ".[speech]"' in run.stderr

@@ -1,0 +1,70 @@
+import shutil
+
+import pytest
+import torch
+
+from nbhelpers import NbhelpersError
+from nbhelpers.vision.imagenet import ImageNetFolder, top_labels
+from nbhelpers.vision.images import PHOTOS
+from nbhelpers.vision.zoo import find_model, load_classifier
+
+_, CAMERA, CAT, COFFEE = PHOTOS
+TRIPOD, EGYPTIAN_CAT, ESPRESSO = "n04485082", "n02124075", "n07920052"
+
+
+@pytest.fixture(scope="module")
+def resnet():
+    return load_classifier("resnet50.a1_in1k")
+
+
+def fill(root, files):
+    for name, photo in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(photo, root / name)
+    return root
+
+
+def test_labels_of_the_shipped_photographs(resnet):
+    names = [name for ((name, _),) in top_labels(resnet.model(resnet.photo_batch(4)))]
+    assert names == ["space shuttle", "tripod", "Egyptian cat", "espresso"]
+
+
+def test_a_partial_folder_with_strays_and_a_short_last_batch(resnet, tmp_path):
+    files = {
+        f"val/{TRIPOD}/a.PNG": CAMERA,
+        f"val/{EGYPTIAN_CAT}/b.png": CAT,
+        f"val/{ESPRESSO}/c.JPEG": COFFEE,
+        f"val/{ESPRESSO}/misfiled.png": CAT,
+        f"val/{ESPRESSO}/._c.JPEG": __file__,
+        f"val/{ESPRESSO}/notes.txt": __file__,
+        "val/thumbnails/d.png": CAT,
+        f"train/{TRIPOD}/e.png": CAMERA,
+    }
+    folder = ImageNetFolder(fill(tmp_path, files), resnet.transform)
+    assert repr(folder.accuracy(resnet.model, like=torch.zeros(3))) == "top-1 3/4, top-5 3/4"
+
+
+def test_a_flat_folder_is_refused(resnet, tmp_path):
+    with pytest.raises(NbhelpersError, match="folder named by its WordNet id"):
+        ImageNetFolder(fill(tmp_path, {"a.png": CAT}), resnet.transform)
+
+
+def test_chance_accuracy_warns_and_nan_scores_nothing(resnet, tmp_path):
+    folder = ImageNetFolder(fill(tmp_path, {"n01440764/a.png": CAT}), resnet.transform)
+    with pytest.warns(UserWarning, match="near chance"):
+        scored = folder.accuracy(lambda x: torch.full((1, 1000), torch.nan), like=torch.zeros(1))
+    assert scored.top5 == 0
+
+
+def test_names_resolve_in_the_open():
+    assert find_model("resnet50") == ["timm:resnet50", "torchvision:resnet50"]
+    random = load_classifier("torchvision:resnet18", pretrained=False, image_size=160)
+    assert random.source == "torchvision:resnet18, RANDOM weights"
+    assert random.photo_batch(1).shape == (1, 3, 160, 160)
+    with pytest.raises(NbhelpersError, match="Near matches: resnet50"):
+        find_model("resnet5O0")
+
+
+def test_the_known_score(resnet, eval_data):
+    folder = ImageNetFolder(eval_data / "imagenet-dev", resnet.transform)
+    assert repr(folder.accuracy(resnet.model, torch.zeros(16))) == "top-1 498/600, top-5 575/600"
