@@ -16,11 +16,16 @@ from pathlib import Path
 import psutil
 
 
-def family(job: psutil.Popen) -> list[psutil.Process]:
-    try:
-        return [job, *job.children(recursive=True)]
-    except psutil.NoSuchProcess:
-        return []
+def other_jobs(jobs: list[int], timer: int) -> list[psutil.Process]:
+    """Return every process of the jobs that `timer` is no part of."""
+    processes = {process.pid: process for process in psutil.process_iter(["ppid"])}
+
+    def job_of(pid: int) -> int | None:
+        while pid in processes and pid not in jobs:
+            pid = processes[pid].info["ppid"] or -1
+        return pid if pid in jobs else None
+
+    return [p for pid, p in processes.items() if job_of(pid) not in (None, job_of(timer))]
 
 
 def signal_all(processes: list[psutil.Process], action: str) -> None:
@@ -45,19 +50,20 @@ def main() -> int:
             running[number] = psutil.Popen(
                 command, shell=True, env=environment, stdout=log, stderr=subprocess.STDOUT
             )
-    started, failed, timer = time.monotonic(), False, ""
+    started, failed = time.monotonic(), False
     suspended: list[psutil.Process] = []
     try:
         while running:
-            time.sleep(0.01)  # measure() warms up for far longer than this before it samples
-            now = turn.read_text()
-            now = now if now and psutil.pid_exists(int(now)) else ""
-            if now != timer:
+            time.sleep(0.005)
+            timer, _, answered = turn.read_text().partition(" ")
+            timing = bool(timer) and psutil.pid_exists(int(timer))
+            if not (timing and answered):
                 signal_all(suspended, "resume")
-                families = [family(job) for job in running.values()] if now else []
-                others = [f for f in families if int(now) not in {process.pid for process in f}]
-                timer, suspended = now, [process for f in others for process in f]
+                suspended = []
+            if timing and not answered:
+                suspended = other_jobs([job.pid for job in running.values()], int(timer))
                 signal_all(suspended, "suspend")
+                turn.write_text(f"{timer} go")
             for number, job in list(running.items()):
                 if (status := job.poll()) is not None:
                     failed |= status != 0

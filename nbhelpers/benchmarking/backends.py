@@ -20,7 +20,7 @@ from nbhelpers.runtimes.ort_runner import OrtRunner, has_provider
 from nbhelpers.runtimes.profiles import Ranges
 from nbhelpers.runtimes.self_test import why_missing
 from nbhelpers.runtimes.trt_runner import TrtRunner
-from nbhelpers.vision.rewrites import find_stem, space_to_depth_stem
+from nbhelpers.vision.rewrites import find_stem, has_resnet_stem, pooled_stem, space_to_depth_stem
 
 # Each back end's name in a table, and the `backend` of its rows.
 BACKENDS = {
@@ -57,7 +57,7 @@ class Variant:
 
     @property
     def label(self) -> str:
-        tuned = ", space-to-depth stem" if self.tuned else ""
+        tuned = ", rewritten stem" if self.tuned else ""
         return f"{BACKENDS[self.backend][0]} {self.precision.upper()}{tuned}"
 
 
@@ -90,10 +90,18 @@ class Subject:
         """Return a copy of the module for this variant, and its example inputs."""
         if isinstance(self.model, Path):
             raise BadInput(f"{variant.label} needs a PyTorch module, and this is an ONNX file.")
-        model = space_to_depth_stem(self.model) if variant.tuned else self.model
+        model = self._rewrite(self.model) if variant.tuned else self.model
         model = cast(model, DTYPES[variant.precision], channels_last).to(self.device)
         inputs = self.inputs_for(variant)
         return model, dict(zip(self.inputs, inputs, strict=True)) if self.by_keyword else inputs
+
+    def _rewrite(self, model: torch.nn.Module) -> torch.nn.Module:
+        name, image = next(iter(self.inputs.items()))
+        sides = {tuple(shape[2:]) for shape in self.shapes.get(name, [image.shape])}
+        whole_cells = len(sides) == 1 and not any(side % 4 for side in sides.pop())
+        return (pooled_stem if whole_cells and has_resnet_stem(model) else space_to_depth_stem)(
+            model
+        )
 
     def onnx(self, variant: Variant) -> Path:
         if isinstance(self.model, Path):

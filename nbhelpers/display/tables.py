@@ -63,12 +63,13 @@ def provenance(results: Results) -> str:
     versions = machine.get("versions", {})
     names = ("torch", "tensorrt", "tensorrt-rtx")
     stack = ", ".join(f"{name} {versions[name]}" for name in names if name in versions)
-    where = machine.get("gpu") or f"a CPU ({machine.get('cpu', 'unknown')})"
+    on_cpu = bool(results.rows) and all(row.get("device") == "cpu" for row in results.rows)
+    where = (not on_cpu and machine.get("gpu")) or f"a CPU ({machine.get('cpu', 'unknown')})"
     if results.recorded and not results.rows:
         return "Nothing has been recorded for this notebook; its figures need a GPU."
     start = "RECORDED, not measured here: on" if results.recorded else "Measured on"
     text = f"{start} {where}, {results.date}; {stack}."
-    if "tensorrt-rtx" in versions and machine.get("compute_capability") == "9.0":
+    if not on_cpu and "tensorrt-rtx" in versions and machine.get("compute_capability") == "9.0":
         text += " Hopper GPUs are not in NVIDIA's support matrix for TensorRT-RTX."
     return text
 

@@ -163,7 +163,7 @@ def _synchronize() -> None:
 
 @contextmanager
 def _take_turns() -> Iterator[None]:
-    """Let processes that share NBHELPERS_TURN_FILE time one at a time. It holds the timer's id."""
+    """Under scripts/side_by_side.py, ask for the machine and wait until the others are stopped."""
     name = os.environ.get("NBHELPERS_TURN_FILE")
     if not name:
         yield
@@ -171,6 +171,11 @@ def _take_turns() -> Iterator[None]:
     with FileLock(f"{name}.lock"):
         Path(name).write_text(str(os.getpid()))
         try:
+            asked = time.monotonic()
+            while Path(name).read_text() != f"{os.getpid()} go":
+                if time.monotonic() > asked + 60:
+                    raise BadInput(f"Nothing answers in {name}. Unset NBHELPERS_TURN_FILE.")
+                time.sleep(0.002)
             yield
         finally:
             Path(name).write_text("")

@@ -146,6 +146,7 @@ def _simplify(model: Any) -> None:
         common.no_op_expand_rule,
         common.mul_by_1_rule,
         common.reshape_reshape_rule,
+        common.squeeze_reshape_1d_rule,
     ]
     optimizer.inline(model)
     for _ in range(2):

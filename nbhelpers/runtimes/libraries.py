@@ -8,6 +8,7 @@ import ctypes
 import importlib
 import logging
 import sys
+import warnings
 from functools import cache
 from importlib.util import find_spec
 from typing import Any
@@ -49,7 +50,9 @@ def import_torch_tensorrt() -> Any:
         raise Unavailable(
             f"Torch-TensorRT does not load ({brief(error)}). Run: nbhelpers doctor"
         ) from error
-    logging.getLogger("torch_tensorrt").setLevel(logging.ERROR)
+    module.logging.set_level(logging.ERROR)
+    warnings.filterwarnings("ignore", "To copy construct from a tensor", module="torch_tensorrt")
+    warnings.filterwarnings("ignore", r".*isinstance\(treespec, LeafSpec\)", FutureWarning)
     return module
 
 

@@ -1,7 +1,7 @@
 """A TensorRT engine, called like a model."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -52,14 +52,17 @@ class TrtRunner:
         self.cuda_graph = cuda_graph
         self._new_context = libraries.ContextMaker(self.engine, specialize)
         self._plain: _Context | None = None
-        self._graphs: dict[tuple[torch.Size, ...], CudaGraph] = {}
+        self._graphs: dict[Any, CudaGraph] = {}
         self._lock = threading.Lock()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        tensors = admit_all(self.inputs, args, kwargs, self.device)
         with self._lock:
-            graph = self._graphs.get(tuple(tensor.shape for tensor in tensors))
-            if graph is not None:
+            # At batch 1 the checks take a noticeable share of a call. Inputs like those that a
+            # graph was captured for have passed them already.
+            if not kwargs and (graph := self._graphs.get(_signature(args))):
+                return graph(*args)
+            tensors = admit_all(self.inputs, args, kwargs, self.device)
+            if graph := self._graphs.get(_signature(tensors)):
                 return graph(*tensors)
             with torch.cuda.device(self.device):
                 return self._choose(tensors)(*tensors)
@@ -70,8 +73,8 @@ class TrtRunner:
         return _Context(self._new_context, names, self.outputs, self.device)
 
     def what_ran(self, *inputs: Any) -> Proof:
-        shapes = tuple(torch.Size(value.shape) for value in inputs)
-        replayed = shapes in self._graphs if inputs else self.cuda_graph
+        tensors = admit_all(self.inputs, inputs, {}, self.device) if inputs else []
+        replayed = _signature(tensors) in self._graphs if inputs else self.cuda_graph
         detail = f"1 TensorRT engine of {self.engine.num_layers} layers"
         return Proof("tensorrt", detail, "cuda", self.precision, engines=1, cuda_graph=replayed)
 
@@ -79,7 +82,7 @@ class TrtRunner:
         if self.cuda_graph and len(self._graphs) < MAX_GRAPHS:
             # A captured context must never see another shape, so each graph has its own.
             graph = CudaGraph(self.context(), *tensors)
-            self._graphs[tuple(tensor.shape for tensor in tensors)] = graph
+            self._graphs[_signature(tensors)] = graph
             return graph
         self._plain = self._plain or self.context()
         return self._plain
@@ -102,6 +105,13 @@ class TrtRunner:
     def __repr__(self) -> str:
         inputs = ", ".join(f"{spec.name}: {spec.dtype} {spec.allowed}" for spec in self.inputs)
         return f"TrtRunner({inputs}) -> {', '.join(self.outputs)}"
+
+
+def _signature(values: Sequence[Any]) -> tuple[Any, ...] | None:
+    try:
+        return tuple([(v.shape, v.dtype, v.device, v.requires_grad) for v in values])
+    except AttributeError:  # not all tensors
+        return None
 
 
 class _Context:

@@ -59,9 +59,7 @@ def nemo_transcribe(model: Any, audio: StrPath | Sequence[StrPath], batch_size: 
     given = str(audio) if isinstance(audio, str | os.PathLike) else [str(path) for path in audio]
     with quietly():
         heard = model.transcribe(given, batch_size=batch_size, verbose=False)
-    model.eval().requires_grad_(
-        False
-    )  # transcribe leaves the encoder unfrozen and in training mode
+    model.eval().requires_grad_(False)  # transcribe leaves the encoder unfrozen and training
     return [hypothesis.text for hypothesis in heard]
 
 
@@ -72,6 +70,20 @@ class _Scores(torch.nn.Module):
 
     def forward(self, audio: torch.Tensor) -> torch.Tensor:
         return self.model(audio).logits
+
+
+class _NormOverTime(torch.nn.Module):
+    """A group norm with one channel a group. TensorRT-RTX's own fails to launch on long clips."""
+
+    def __init__(self, norm: Any) -> None:
+        super().__init__()
+        self.weight, self.bias, self.eps = norm.weight, norm.bias, norm.eps
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        wide = x.float()
+        centred = wide - wide.mean(-1, keepdim=True)
+        scale = (centred.square().mean(-1, keepdim=True) + self.eps).rsqrt()
+        return (centred * (scale * self.weight[:, None]) + self.bias[:, None]).to(x.dtype)
 
 
 def load_wav2vec2() -> tuple[torch.nn.Module, Any]:
@@ -86,4 +98,6 @@ def load_wav2vec2() -> tuple[torch.nn.Module, Any]:
     # Weight normalisation is for training; left in, an FP16 copy would redo it in FP16.
     position = model.wav2vec2.encoder.pos_conv_embed.conv
     torch.nn.utils.parametrize.remove_parametrizations(position, "weight")
+    first = model.wav2vec2.feature_extractor.conv_layers[0]
+    first.layer_norm = _NormOverTime(first.layer_norm)
     return _Scores(model).eval().requires_grad_(False), tokenizer

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from nbhelpers.errors import BadInput
 
@@ -61,3 +62,64 @@ def space_to_depth_stem(model: nn.Module) -> nn.Module:
     model = copy.deepcopy(model)
     model.set_submodule(name, SpaceToDepthConv(model.get_submodule(name)))
     return model
+
+
+class PooledStem(nn.Module):
+    """A ResNet's 7x7 convolution, batch norm, ReLU and max pool, on cells of 4x4 pixels.
+
+    A cell holds four outputs of the convolution. One 3x3 convolution gives them as four sets of
+    channels, and the pool becomes a maximum over those sets and their neighbours.
+    """
+
+    def __init__(self, conv: Any, norm: Any) -> None:
+        super().__init__()
+        fused: Any = fuse_conv_bn_eval(conv, norm)
+        places = [(left, 5 - left, top, 5 - top) for top in (1, 3) for left in (1, 3)]
+        weight = F.pixel_unshuffle(torch.cat([F.pad(fused.weight, place) for place in places]), 4)
+        self.conv = nn.Conv2d(weight.shape[1], len(weight), 3, padding=1)
+        self.conv.weight = nn.Parameter(weight.detach().contiguous(), requires_grad=False)
+        self.conv.bias = nn.Parameter(fused.bias.detach().repeat(4), requires_grad=False)
+        self.eval()
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        if x.shape[2] % 4 or x.shape[3] % 4:
+            raise BadInput(f"This stem needs sides that 4 divides, not {tuple(x.shape[2:])}.")
+        y = self.conv(F.pixel_unshuffle(x, 4)).relu()
+        rows = _pool(*y.chunk(2, dim=1), axis=2)
+        return _pool(*rows.chunk(2, dim=1), axis=3)
+
+
+def _pool(even: torch.Tensor, odd: torch.Tensor, axis: int) -> torch.Tensor:
+    """Return the maximum over a window of 3 at stride 2, given the even and the odd places."""
+    before = torch.cat([odd.narrow(axis, 0, 1), odd.narrow(axis, 0, odd.shape[axis] - 1)], axis)
+    return before.maximum(even).maximum(odd)
+
+
+def has_resnet_stem(model: Any) -> bool:
+    """Say whether `model` names its first layers as timm's and torchvision's plain ResNets do."""
+    layers: Any = dict(model.named_children())
+    conv, norm, pool = (layers.get(name) for name in ("conv1", "bn1", "maxpool"))
+    kinds = [type(layer) for layer in (norm, layers.get("act1", layers.get("relu")), pool)]
+    return (
+        find_stem(model) == "conv1"
+        and kinds == [nn.BatchNorm2d, nn.ReLU, nn.MaxPool2d]
+        and (conv.kernel_size, conv.padding) == ((7, 7), (3, 3))
+        and (pool.kernel_size, pool.stride, pool.padding, pool.dilation) == (3, 2, 1, 1)
+        and not pool.ceil_mode
+    )
+
+
+def pooled_stem(model: nn.Module) -> nn.Module:
+    """Return a copy of a ResNet, in evaluation mode, with a `PooledStem`."""
+    if not has_resnet_stem(model):
+        raise BadInput(
+            "This rewrite needs a ResNet's stem: a 7x7 conv1, then bn1, a ReLU and a 3x3 maxpool. "
+            "space_to_depth_stem suits more models."
+        )
+    model = copy.deepcopy(model).eval()
+    model.conv1, model.bn1, model.maxpool = (
+        PooledStem(model.conv1, model.bn1),
+        nn.Identity(),
+        nn.Identity(),
+    )
+    return model.eval()

@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -62,8 +63,25 @@ def load_classifier(
     zoo, _, name = find_model(name)[0].partition(":")
     load = _from_timm if zoo == "timm" else _from_torchvision
     model, transform, weights = load(name, pretrained, image_size)
+    if not pretrained:
+        _keep_signal_alive(model, transform(photo_crops(1)[0])[None])
     described = f"pretrained weights {weights}" if pretrained else "RANDOM weights"
     return Classifier(model.eval().requires_grad_(False), transform, f"{zoo}:{name}, {described}")
+
+
+def _keep_signal_alive(model: torch.nn.Module, example: torch.Tensor) -> None:
+    """Give each untrained batch norm its input's scale, or values may fade out of FP16's range."""
+
+    def adopt(norm: Any, given: tuple[torch.Tensor, ...]) -> None:
+        norm.running_var.fill_(given[0].square().mean())
+
+    norms = [layer for layer in model.modules() if isinstance(layer, torch.nn.BatchNorm2d)]
+    hooks = [norm.register_forward_pre_hook(adopt) for norm in norms]
+    # An image size that the model cannot take is reported where the model is run.
+    with torch.no_grad(), suppress(RuntimeError, AssertionError):
+        model.eval()(example)
+    for hook in hooks:
+        hook.remove()
 
 
 def _from_timm(name: str, pretrained: bool, size: int | None) -> tuple[Any, Any, str]:

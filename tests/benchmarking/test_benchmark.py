@@ -2,6 +2,7 @@ import runpy
 
 import pytest
 import torch
+import torchvision
 from torch import nn
 
 from nbhelpers import NbhelpersError, benchmark, compare
@@ -93,3 +94,10 @@ def test_what_is_saved_runs_by_itself_at_another_size(scorer, tmp_path, backend,
     other = inputs(3, 9)
     with torch.no_grad():
         assert compare(saved(*(x.to(device) for x in tensors_in(other))), model(**other))
+
+
+@pytest.mark.parametrize("side", [32, 34])
+def test_a_tuned_row_uses_a_rewrite_that_fits_the_image(side):
+    model, x = torchvision.models.resnet18(), torch.randn(1, 3, side, side)
+    row = benchmark(model, x, backends=["eager+tuned"], **QUICK).rows[1]
+    assert (row["label"], row["status"]) == ("PyTorch eager FP32, rewritten stem", "ok")

@@ -1,5 +1,7 @@
-import os
+import subprocess
+import sys
 import time
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -55,12 +57,19 @@ def test_autograd_is_off_and_the_output_is_kept():
     assert measure(torch.is_grad_enabled, repetitions=1).output is False
 
 
-def test_the_turn_file_names_the_process_while_it_times(tmp_path, monkeypatch):
-    turn = tmp_path / "turn"
-    turn.touch()
-    monkeypatch.setenv("NBHELPERS_TURN_FILE", str(turn))
-    assert measure(turn.read_text, repetitions=1).output == str(os.getpid())
-    assert turn.read_text() == ""
+def test_side_by_side_stops_the_other_jobs_while_one_times(tmp_path):
+    (tmp_path / "timer.py").write_text(
+        "import pathlib, psutil, nbhelpers\n"
+        "other = psutil.Process(int(pathlib.Path('pid').read_text()))\n"
+        "print(other.status(), nbhelpers.measure(other.status, repetitions=2).output)\n"
+        "pathlib.Path('done').touch()\n"
+    )
+    waiter = "echo $$ > pid; until [ -f done ]; do sleep 1; done"
+    timer = f"{sys.executable} timer.py; touch done"
+    script = Path(__file__).parents[2] / "scripts/side_by_side.py"
+    subprocess.run([sys.executable, script, ".", waiter, timer], cwd=tmp_path, check=True)
+    before, during = (tmp_path / "1.log").read_text().splitlines()[-1].split()
+    assert (before != "stopped", during) == (True, "stopped")
 
 
 def test_bad_arguments_are_named():

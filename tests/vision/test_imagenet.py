@@ -68,3 +68,8 @@ def test_names_resolve_in_the_open():
 def test_the_known_score(resnet, eval_data):
     folder = ImageNetFolder(eval_data / "imagenet-dev", resnet.transform)
     assert repr(folder.accuracy(resnet.model, torch.zeros(16))) == "top-1 498/600, top-5 575/600"
+
+
+def test_random_weights_give_scores_that_fp16_can_hold():
+    classifier = load_classifier("efficientnet_b0", pretrained=False, image_size=64)
+    assert classifier.model(classifier.photo_batch(2)).abs().max() > 1e-2

@@ -1,11 +1,13 @@
 import pytest
+import timm
 import torch
+import torchvision
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
 from nbhelpers import NbhelpersError, compare
-from nbhelpers.vision.rewrites import space_to_depth_stem
+from nbhelpers.vision.rewrites import pooled_stem, space_to_depth_stem
 
 
 @given(
@@ -26,3 +28,23 @@ def test_space_to_depth_is_exact(channels, size, padding, sides, bias):
 def test_other_stems_are_refused(stem):
     with pytest.raises(NbhelpersError, match="stride 2"):
         space_to_depth_stem(nn.Sequential(stem))
+
+
+@pytest.mark.parametrize("make", [timm.models.resnet18, torchvision.models.resnet18])
+def test_the_pooled_stem_is_exact(make):
+    model = make().double()
+    model(torch.randn(4, 3, 32, 32).double() + 1)  # gives batch norm some statistics
+    for parameter in model.bn1.parameters():
+        nn.init.normal_(parameter)
+    for name, parameter in model.named_parameters():
+        if name.endswith("bn2.weight"):  # timm starts these at zero
+            nn.init.ones_(parameter)
+    rewritten, x = pooled_stem(model), torch.randn(2, 3, 36, 44).double()
+    assert compare(rewritten(x), model.eval()(x), tolerance=1e-12)
+    with pytest.raises(NbhelpersError, match="4 divides"):
+        rewritten(x[..., :42])
+
+
+def test_a_deep_stem_is_not_pooled():
+    with pytest.raises(NbhelpersError, match="ResNet's stem"):
+        pooled_stem(timm.models.resnet10t())
