@@ -37,7 +37,7 @@ class Agreement:
             return f"DIFFERS: {self.problem}"
         return (
             f"{'agrees' if self else 'DIFFERS'}: relative error {self.error:.1e} "
-            f"(limit {self.tolerance:.0e}), largest difference {self.max_abs_error:.1e}"
+            f"(limit {self.tolerance:g}), largest difference {self.max_abs_error:.1e}"
         )
 
 
