@@ -1,9 +1,11 @@
 """Turning one model into something callable on each back end."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -168,7 +170,8 @@ def _torch_tensorrt(subject: Subject, variant: Variant) -> Built:
     torch_tensorrt = libraries.import_torch_tensorrt()
     program = export_program(*subject.module(variant), subject.shapes)
     inputs = subject.inputs_for(variant)
-    with quietly():
+    # torch.fx's graph splitter parses the command line, and exits on a flag such as --all.
+    with quietly(), mock.patch.object(sys, "argv", sys.argv[:1]):
         module = torch_tensorrt.dynamo.compile(program, inputs, min_block_size=1)
     proof = what_ran(module)
     if not proof.engines:

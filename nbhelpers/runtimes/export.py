@@ -134,7 +134,7 @@ def _simplify(model: Any) -> None:
 
     The exporter's own rules include one that tries every pair of slices: minutes on a deep model.
     """
-    from onnxscript import optimizer, rewriter
+    from onnxscript import ir, optimizer, rewriter
     from onnxscript.rewriter.rules import common
 
     rules = [
@@ -152,4 +152,9 @@ def _simplify(model: Any) -> None:
     for _ in range(2):
         optimizer.fold_constants(model, onnx_shape_inference=True)
         rewriter.rewrite(model, rules)
+    for node in model.graph:  # with some versions of NumPy, folding widens BF16 weights
+        if node.op_type in ("Conv", "Gemm") and node.outputs[0].dtype == ir.DataType.BFLOAT16:
+            for weight in filter(lambda value: value and value.is_initializer(), node.inputs[1:]):
+                values = weight.const_value.numpy().astype(ir.DataType.BFLOAT16.numpy())
+                weight.const_value, weight.dtype = ir.tensor(values), ir.DataType.BFLOAT16
     optimizer.optimize(model, num_iterations=0)  # only its tidying: no further rules

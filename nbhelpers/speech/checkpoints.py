@@ -1,4 +1,4 @@
-"""Loading speech models: CitriNet through NeMo, and wav2vec 2.0."""
+"""Loading CitriNet through NeMo."""
 
 import contextlib
 import io
@@ -7,8 +7,6 @@ from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
-
-import torch
 
 from nbhelpers import hub
 from nbhelpers.errors import BadInput, Unavailable, brief
@@ -61,43 +59,3 @@ def nemo_transcribe(model: Any, audio: StrPath | Sequence[StrPath], batch_size: 
         heard = model.transcribe(given, batch_size=batch_size, verbose=False)
     model.eval().requires_grad_(False)  # transcribe leaves the encoder unfrozen and training
     return [hypothesis.text for hypothesis in heard]
-
-
-class _Scores(torch.nn.Module):
-    def __init__(self, model: torch.nn.Module) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, audio: torch.Tensor) -> torch.Tensor:
-        return self.model(audio).logits
-
-
-class _NormOverTime(torch.nn.Module):
-    """A group norm with one channel a group. TensorRT-RTX's own fails to launch on long clips."""
-
-    def __init__(self, norm: Any) -> None:
-        super().__init__()
-        self.weight, self.bias, self.eps = norm.weight, norm.bias, norm.eps
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        wide = x.float()
-        centred = wide - wide.mean(-1, keepdim=True)
-        scale = (centred.square().mean(-1, keepdim=True) + self.eps).rsqrt()
-        return (centred * (scale * self.weight[:, None]) + self.bias[:, None]).to(x.dtype)
-
-
-def load_wav2vec2() -> tuple[torch.nn.Module, Any]:
-    """Return pretrained wav2vec 2.0 as a module from waveform to scores, and its tokenizer."""
-    import transformers
-
-    folder = hub.model_folder(hub.WAV2VEC2)
-    transformers.logging.disable_progress_bar()
-    with quietly():
-        model = transformers.AutoModelForCTC.from_pretrained(folder)
-        tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    # Weight normalisation is for training; left in, an FP16 copy would redo it in FP16.
-    position = model.wav2vec2.encoder.pos_conv_embed.conv
-    torch.nn.utils.parametrize.remove_parametrizations(position, "weight")
-    first = model.wav2vec2.feature_extractor.conv_layers[0]
-    first.layer_norm = _NormOverTime(first.layer_norm)
-    return _Scores(model).eval().requires_grad_(False), tokenizer

@@ -98,7 +98,7 @@ class CitrinetRecognizer:
 class Wav2Vec2Recognizer:
     """A Hugging Face wav2vec 2.0 tokenizer around any `network(waveform)`.
 
-    The base model has no input for lengths, so padding would change its words: clips go singly.
+    Padding would change the words of the base model as it comes, so clips go singly.
     """
 
     tokenizer: Any

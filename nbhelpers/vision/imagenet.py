@@ -86,6 +86,12 @@ class ImageNetFolder:
         for group, images in zip(groups, loaded, strict=True):
             yield torch.stack(images), torch.tensor([label for _, label in group])
 
+    def sample(self, count: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return up to `count` images and their labels, spread evenly over the classes."""
+        chosen = self.samples[:: -(-len(self) // count)]
+        (images,) = read_ahead(lambda sample: self.transform(load_image(sample[0])), [chosen])
+        return torch.stack(images), torch.tensor([label for _, label in chosen])
+
     def accuracy(self, model: Callable[..., Any], like: torch.Tensor) -> Accuracy:
         """Score `model`, giving it batches of the size, type and device of `like`."""
         top1 = top5 = 0

@@ -74,7 +74,8 @@ class PooledStem(nn.Module):
     def __init__(self, conv: Any, norm: Any) -> None:
         super().__init__()
         fused: Any = fuse_conv_bn_eval(conv, norm)
-        places = [(left, 5 - left, top, 5 - top) for top in (1, 3) for left in (1, 3)]
+        self.spare = 4 - conv.in_channels  # 64 channels run faster than 48
+        places = [(x, 5 - x, y, 5 - y, 0, self.spare) for y in (1, 3) for x in (1, 3)]
         weight = F.pixel_unshuffle(torch.cat([F.pad(fused.weight, place) for place in places]), 4)
         self.conv = nn.Conv2d(weight.shape[1], len(weight), 3, padding=1)
         self.conv.weight = nn.Parameter(weight.detach().contiguous(), requires_grad=False)
@@ -84,6 +85,7 @@ class PooledStem(nn.Module):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         if x.shape[2] % 4 or x.shape[3] % 4:
             raise BadInput(f"This stem needs sides that 4 divides, not {tuple(x.shape[2:])}.")
+        x = torch.cat([x, *[x[:, :1]] * self.spare], dim=1)  # their weights are zeros
         y = self.conv(F.pixel_unshuffle(x, 4)).relu()
         rows = _pool(*y.chunk(2, dim=1), axis=2)
         return _pool(*rows.chunk(2, dim=1), axis=3)
@@ -123,3 +125,40 @@ def pooled_stem(model: nn.Module) -> nn.Module:
         nn.Identity(),
     )
     return model.eval()
+
+
+class TapsFirstConv(nn.Module):
+    """A padded 3x3 convolution as a 1x1 one for all nine taps, then a shifted sum.
+
+    With few pixels, the 3x3 is a handful of long dot products that leave most of a GPU idle. This
+    form has nine times as many, each a ninth as long.
+    """
+
+    def __init__(self, conv: Any) -> None:
+        super().__init__()
+        self.stride = conv.stride[0]
+        self.conv = nn.Conv2d(conv.in_channels, 9 * conv.out_channels, 1, bias=False)
+        weight = conv.weight.detach().permute(2, 3, 0, 1).reshape(self.conv.weight.shape)
+        self.conv.weight = nn.Parameter(weight.contiguous(), requires_grad=False)
+        self.train(conv.training)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        height, width = x.shape[2:]
+        taps = F.pad(self.conv(x), (1, 1, 1, 1)).chunk(9, dim=1)
+        first, *rest = (
+            tap[:, :, n // 3 : n // 3 + height : self.stride, n % 3 : n % 3 + width : self.stride]
+            for n, tap in enumerate(taps)
+        )
+        return sum(rest, first)
+
+
+def taps_first(model: nn.Module, min_channels: int = 256) -> nn.Module:
+    """Return a copy with each wide, plain 3x3 convolution as a `TapsFirstConv`. For batch 1."""
+    model = copy.deepcopy(model)
+    for name, conv in list(model.named_modules()):
+        if name and type(conv) is nn.Conv2d and conv.in_channels >= min_channels:
+            form = (conv.kernel_size, conv.padding, conv.dilation, conv.groups, conv.padding_mode)
+            plain = conv.bias is None and conv.stride[0] == conv.stride[1]
+            if plain and form == ((3, 3), (1, 1), (1, 1), 1, "zeros"):
+                model.set_submodule(name, TapsFirstConv(conv))
+    return model

@@ -1,3 +1,4 @@
+import onnx
 import pytest
 import torch
 from torch import nn
@@ -42,3 +43,12 @@ def test_whole_numbers_narrow_only_if_they_fit():
     assert spec.admit(torch.tensor([7]), cpu).dtype == torch.int32
     with pytest.raises(NbhelpersError, match="do not fit"):
         spec.admit(torch.tensor([2**40]), cpu)
+
+
+def test_folding_batch_norm_keeps_bf16(tmp_path, monkeypatch):
+    monkeypatch.setattr("numpy.sqrt", lambda x: x.astype("float32") ** 0.5)  # as newer NumPy does
+    model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4)).eval().bfloat16()
+    path = export_onnx(model, torch.ones(1, 3, 8, 8).bfloat16(), tmp_path / "m.onnx")
+    graph = OnnxFile(path).model.graph
+    assert [node.op_type for node in graph.node] == ["Conv"]
+    assert {tensor.data_type for tensor in graph.initializer} == {onnx.TensorProto.BFLOAT16}

@@ -1,5 +1,7 @@
 """What ONNX Runtime's and TensorRT's runners have in common, then what each has alone."""
 
+import ctypes
+
 import numpy as np
 import onnx
 import psutil
@@ -159,9 +161,10 @@ class TestTensorRT:
                     runner(x)
             del runner
             release_unused()
+            ctypes.CDLL(None).malloc_trim(0)  # glibc keeps what the kernel compiler has freed
             return np.array([gpu_memory_mb(), psutil.Process().memory_info().rss / 1e6])
 
-        before = megabytes_after(5, 100)
+        before = megabytes_after(15, 100)
         growth = [megabytes_after(1, 10_000) - before, megabytes_after(50, 1) - before]
         print("MB of growth (GPU, host) after 10,000 calls and after 50 runners:", growth)
         assert np.max(growth) < 50

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from nbhelpers import NbhelpersError, compare
-from nbhelpers.vision.rewrites import pooled_stem, space_to_depth_stem
+from nbhelpers.vision.rewrites import TapsFirstConv, pooled_stem, space_to_depth_stem, taps_first
 
 
 @given(
@@ -48,3 +48,11 @@ def test_the_pooled_stem_is_exact(make):
 def test_a_deep_stem_is_not_pooled():
     with pytest.raises(NbhelpersError, match="ResNet's stem"):
         pooled_stem(timm.models.resnet10t())
+
+
+@given(stride=st.integers(1, 3), sides=st.tuples(st.integers(1, 9), st.integers(1, 9)))
+def test_taps_first_is_exact_and_leaves_other_convolutions(stride, sides):
+    model = nn.Sequential(nn.Conv2d(4, 5, 3, stride, 1, bias=False), nn.Conv2d(5, 2, 3, 1, 1))
+    rewritten, x = taps_first(model.double(), 4), torch.randn(2, 4, *sides).double()
+    assert [type(layer) for layer in rewritten] == [TapsFirstConv, nn.Conv2d]
+    assert compare(rewritten(x), model(x), tolerance=1e-12)

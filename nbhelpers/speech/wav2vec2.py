@@ -1,0 +1,92 @@
+"""Pretrained wav2vec 2.0, and a form of it for one engine: a fixed length, and mostly FP16."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from nbhelpers import hub
+from nbhelpers.errors import BadInput
+from nbhelpers.progress import quietly
+
+
+def load_wav2vec2() -> tuple[Any, Any]:
+    """Return Hugging Face's model and its tokenizer."""
+    import transformers
+
+    folder = hub.model_folder(hub.WAV2VEC2)
+    transformers.logging.disable_progress_bar()
+    with quietly():
+        model = transformers.AutoModelForCTC.from_pretrained(folder)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    # Weight normalisation is for training; left in, an FP16 copy would redo it in FP16.
+    nn.utils.parametrize.remove_parametrizations(
+        model.wav2vec2.encoder.pos_conv_embed.conv, "weight"
+    )
+    return model.eval().requires_grad_(False), tokenizer
+
+
+class PaddedWav2Vec2(nn.Module):
+    """(FP32 waveforms, lengths) in; scores and their lengths out. Padding changes nothing.
+
+    Two parts stay in FP32 whatever `dtype` is. The front end magnifies rounding errors, and the
+    last layers' attention scores pass 10,000, where FP16 counts in eights.
+    """
+
+    def __init__(self, model: Any, dtype: torch.dtype = torch.float16) -> None:
+        super().__init__()
+        model = copy.deepcopy(model)
+        self.front = model.wav2vec2.feature_extractor.conv_layers
+        self.projection, self.encoder = model.wav2vec2.feature_projection, model.wav2vec2.encoder
+        self.head = model.lm_head.to(dtype)
+        last = [layer.attention for layer in self.encoder.layers[-2:]]
+        wide = [(copy.deepcopy(a.q_proj), copy.deepcopy(a.k_proj)) for a in last]
+        self.encoder.to(dtype)
+        for attention, (query, key) in zip(last, wide, strict=True):
+            attention.q_proj, attention.k_proj = query, key
+        self.eval()
+
+    def forward(self, audio: torch.Tensor, lengths: torch.Tensor) -> tuple[Any, Any]:
+        x = audio[:, None]
+        for index, layer in enumerate(self.front):
+            x = layer.conv(x)
+            lengths = (lengths - layer.conv.kernel_size[0]) // layer.conv.stride[0] + 1
+            speech = torch.arange(x.shape[-1], device=x.device) < lengths[:, None, None]
+            if index == 0:  # a norm over time, which must count the speech alone
+                share, norm = speech / lengths[:, None, None], layer.layer_norm
+                x = x - (x * share).sum(-1, keepdim=True)
+                x = x * ((x * x * share).sum(-1, keepdim=True) + norm.eps).rsqrt()
+                x = x * norm.weight[:, None] + norm.bias[:, None]
+            x = F.gelu(x)
+        x = (self.projection(x.mT)[0] * speech.mT).to(self.head.weight.dtype)
+        x = self.encoder.layer_norm(x + self.encoder.pos_conv_embed(x))
+        for layer in self.encoder.layers:
+            x = layer.layer_norm(x + _attend(layer.attention, x, speech))
+            x = layer.final_layer_norm(x + layer.feed_forward(x))
+        return self.head(x), lengths
+
+
+def _attend(attention: Any, x: torch.Tensor, speech: torch.Tensor) -> torch.Tensor:
+    query, key, value = (
+        part(x.to(part.weight.dtype)).unflatten(2, (attention.num_heads, -1)).transpose(1, 2)
+        for part in (attention.q_proj, attention.k_proj, attention.v_proj)
+    )
+    scores = (query * attention.scaling) @ key.mT
+    weights = scores.masked_fill(~speech[:, None], -torch.inf).softmax(-1).to(x.dtype)
+    return attention.out_proj((weights @ value).transpose(1, 2).flatten(2))
+
+
+def at_any_length(network: Callable[..., Any], samples: int) -> Callable[..., torch.Tensor]:
+    """Return a function of one clip, given a `PaddedWav2Vec2` that takes exactly `samples`."""
+
+    def scores_of(clip: torch.Tensor) -> torch.Tensor:
+        length = clip.shape[-1]
+        if length > samples:
+            raise BadInput(f"The clip has {length:,} samples, and the limit here is {samples:,}.")
+        scores, frames = network(F.pad(clip, (0, samples - length)), torch.tensor([length]))
+        return scores[:, : int(frames)]
+
+    return scores_of
