@@ -1,6 +1,7 @@
 # TENSORRT picks the library: rtx (TensorRT-RTX), standard, or none.
 TENSORRT ?= rtx
 PYTHON ?= python3
+NOTEBOOKS ?= notebooks
 
 EXTRAS_rtx := rtx,speech,dev
 EXTRAS_standard := standard,speech,dev
@@ -22,7 +23,7 @@ export PATH := $(VIRTUAL_ENV)/bin:$(PATH)
 .PHONY: lab test lint install onnxruntime-gpu
 
 lab: $(READY)
-	.venv/bin/jupyter lab notebooks $(ARGS)
+	.venv/bin/jupyter lab $(NOTEBOOKS) $(ARGS)
 
 test: $(READY)
 	.venv/bin/python -m pytest --nbmake $(ARGS)
