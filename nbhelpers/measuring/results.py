@@ -2,23 +2,27 @@
 
 import datetime
 import math
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
 from nbhelpers import machine as this_machine
 from nbhelpers.errors import BadInput, WrongAnswer
 from nbhelpers.measuring import results_file
-from nbhelpers.measuring.agreement import compare
+from nbhelpers.measuring.agreement import Agreement, compare
 from nbhelpers.measuring.proof import what_ran
 from nbhelpers.measuring.tensors import main_precision, tensors_in
-from nbhelpers.measuring.timing import measure
+from nbhelpers.measuring.timing import Timing, measure
 from nbhelpers.paths import StrPath
 
 Row = dict[str, Any]
 
 # Two rows may be divided only if they agree on all of these.
 COMPARABLE = ("model", "batch", "scope", "device")
+MAX_CHECKS, CHECK_SECONDS = 25, 0.3
 
 
 @dataclass(repr=False)
@@ -47,7 +51,7 @@ class Results:
         repetitions: int | None = None,
         **fields: Any,
     ) -> None:
-        """Time `fn(*inputs)`, check the timed call's output, find what ran, and add the row.
+        """Time `fn(*inputs)`, check its output on several calls, find what ran, and add the row.
 
         A wrong output is kept as a row and, if `strict`, raised. Where `fn` is a pipeline around a
         model, `via=(model, *its_inputs)` says whose proof to take. `fields` go into the row.
@@ -56,7 +60,7 @@ class Results:
         timing = measure(
             fn, *inputs, seconds=seconds, repetitions=repetitions, batch=fields.get("batch")
         )
-        agreement = compare(timing.output, expected, tolerance)
+        agreement, checks = _worst_call(fn, inputs, timing, expected, tolerance)
         proof = what_ran(*(via or (fn, *inputs)))
         given, returned = tensors_in(inputs), tensors_in(timing.output)
         device = proof.device or (returned[0].device.type if returned else "cpu")
@@ -82,6 +86,7 @@ class Results:
                 "clock": timing.clock,
                 "error": agreement.error if math.isfinite(agreement.error) else None,
                 "tolerance": agreement.tolerance,
+                "checks": checks,
                 "ran": repr(proof),
                 "engines": proof.engines,
                 "cuda_graph": proof.cuda_graph,
@@ -157,6 +162,22 @@ class Results:
 
     def __repr__(self) -> str:
         return "\n".join(map(summary, self.rows)) or "Results with no rows"
+
+
+def _worst_call(
+    fn: Callable[..., Any],
+    inputs: tuple[Any, ...],
+    timing: Timing,
+    expected: Any,
+    tolerance: float | None,
+) -> tuple[Agreement, int]:
+    """Check the last timed call, then more while time allows: a race spoils only some calls."""
+    found = [compare(timing.output, expected, tolerance)]
+    last_start = time.perf_counter() + CHECK_SECONDS - timing.median_ms / 1000
+    with torch.no_grad():
+        while found[-1] and len(found) < MAX_CHECKS and time.perf_counter() < last_start:
+            found.append(compare(fn(*inputs), expected, tolerance))
+    return max(found, key=lambda agreement: agreement.error), len(found)
 
 
 def passed(row: Row) -> bool:

@@ -52,7 +52,7 @@ def read(path: StrPath) -> dict[str, Any]:
 def write_csv(path: StrPath, rows: list[dict[str, Any]]) -> None:
     columns = list(dict.fromkeys([*REQUIRED, *(key for row in rows for key in row)]))
     text = io.StringIO()
-    lines = [columns, *([row.get(column) for column in columns] for row in rows)]
+    lines: list[list[Any]] = [columns, *([row.get(column) for column in columns] for row in rows)]
     csv.writer(text).writerows([_inert(value) for value in line] for line in lines)
     write_whole(path, text.getvalue().encode())
 

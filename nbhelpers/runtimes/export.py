@@ -25,7 +25,7 @@ def name_inputs(model: torch.nn.Module, inputs: Inputs) -> dict[str, torch.Tenso
     if isinstance(inputs, Mapping):
         named = dict(inputs)
     else:
-        values = list(inputs) if isinstance(inputs, list | tuple) else [inputs]
+        values: list[Any] = list(inputs) if isinstance(inputs, list | tuple) else [inputs]
         arguments = inspect.signature(model.forward).parameters.values()
         names = [a.name for a in arguments if a.kind is a.POSITIONAL_OR_KEYWORD]
         names += [f"input_{position}" for position in range(len(names), len(values))]

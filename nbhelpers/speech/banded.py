@@ -59,7 +59,7 @@ class BandedBlock(nn.Module):
         self.depthwise = nn.ModuleList(BandedConv(conv, piece) for conv in block.depthwise)
         self.pointwise, self.excite, self.shortcut = block.pointwise, block.excite, block.shortcut
         self.stride = block.stride
-        every_other = torch.eye(piece).to(block.pointwise[0].weight)[:, :: self.stride]
+        every_other = torch.eye(piece).to(next(block.parameters()))[:, :: self.stride]
         self.register_buffer("every_other", every_other.contiguous())
 
     def forward(

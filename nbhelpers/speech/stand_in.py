@@ -131,12 +131,12 @@ def _write_tokenizer(texts: Sequence[str], folder: Path, tokens: int) -> None:
 
 def _memorise(model: Any, clips: list[torch.Tensor], texts: list[str]) -> None:
     model.eval()
-    batches = []
+    batches: list[Any] = []
     order = sorted(range(len(clips)), key=lambda index: len(clips[index]))
     for chosen in in_groups(order, BATCH):
         audio, lengths = (t.to(model.device) for t in pad_batch([clips[i] for i in chosen]))
-        labels = pad_batch([torch.tensor(model.tokenizer.text_to_ids(texts[i])) for i in chosen])
-        batches.append((*model.preprocessor(input_signal=audio, length=lengths), *labels))
+        targets = pad_batch([torch.tensor(model.tokenizer.text_to_ids(texts[i])) for i in chosen])
+        batches.append((*model.preprocessor(input_signal=audio, length=lengths), *targets))
 
     # Start each block near its shortcut, so that a hundred layers train in a few hundred steps.
     for block in model.encoder.encoder:

@@ -87,12 +87,12 @@ class PooledStem(nn.Module):
             raise BadInput(f"This stem needs sides that 4 divides, not {tuple(x.shape[2:])}.")
         x = torch.cat([x, *[x[:, :1]] * self.spare], dim=1)  # their weights are zeros
         y = self.conv(F.pixel_unshuffle(x, 4)).relu()
-        rows = _pool(*y.chunk(2, dim=1), axis=2)
-        return _pool(*rows.chunk(2, dim=1), axis=3)
+        return _pool(_pool(y, axis=2), axis=3)
 
 
-def _pool(even: torch.Tensor, odd: torch.Tensor, axis: int) -> torch.Tensor:
-    """Return the maximum over a window of 3 at stride 2, given the even and the odd places."""
+def _pool(y: torch.Tensor, axis: int) -> torch.Tensor:
+    """Take the maximum of 3 places at stride 2, given even places, then odd, as channels."""
+    even, odd = y.chunk(2, dim=1)
     before = torch.cat([odd.narrow(axis, 0, 1), odd.narrow(axis, 0, odd.shape[axis] - 1)], axis)
     return before.maximum(even).maximum(odd)
 

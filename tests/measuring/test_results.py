@@ -1,4 +1,5 @@
 import csv
+import itertools
 import json
 
 import pytest
@@ -33,6 +34,15 @@ def test_a_wrong_answer_raises_is_kept_and_has_no_speedup(tmp_path):
         results.speedup(results.row("bad"), results.row("base"))
     results.save(tmp_path / "r.json")
     assert Results.load(tmp_path / "r.json").row("bad")["status"] == "wrong"
+
+
+def test_an_answer_that_is_wrong_only_now_and_then_is_caught(monkeypatch):
+    monkeypatch.setattr("nbhelpers.measuring.timing.WARM_UP_SECONDS", 0)
+    monkeypatch.setattr("nbhelpers.measuring.results.CHECK_SECONDS", 600)
+    results, x, calls = Results(), torch.ones(2), itertools.count(1)
+    with pytest.raises(AssertionError, match="DIFFERS"):
+        results.run("racy", lambda x: x * bool(next(calls) % 7), x, expected=x, repetitions=1)
+    assert results.row("racy")["checks"] == 6
 
 
 @pytest.mark.parametrize("change", [{"batch": 8}, {"scope": "with host copies"}, {"model": "m2"}])

@@ -167,4 +167,4 @@ class TestTensorRT:
         before = megabytes_after(15, 100)
         growth = [megabytes_after(1, 10_000) - before, megabytes_after(50, 1) - before]
         print("MB of growth (GPU, host) after 10,000 calls and after 50 runners:", growth)
-        assert np.max(growth) < 50
+        assert np.max(growth) < 50  # a runner that was kept alive would cost over 800

@@ -1,4 +1,3 @@
-import copy
 import subprocess
 import sys
 import weakref
@@ -81,11 +80,10 @@ def test_the_full_size_is_citrinet_256(tmp_path):
     assert sum(parameter.numel() for parameter in model.parameters()) == 10_259_729
 
 
-def test_what_cannot_be_reproduced_is_refused(nemo, tmp_path):
-    changed = copy.deepcopy(nemo)
-    changed.encoder.encoder[2].mconv[-1].context_window = 128
+def test_what_cannot_be_reproduced_is_refused(nemo, tmp_path, monkeypatch):
+    monkeypatch.setattr(nemo.encoder.encoder[2].mconv[-1], "context_window", 128)
     with pytest.raises(NbhelpersError, match=r"Block 2 .* whole utterance"):
-        Citrinet(changed)
+        Citrinet(nemo)
     (tmp_path / "bad.nemo").write_text("hello")
     with pytest.raises(NbhelpersError, match=r"cannot load .*bad\.nemo"):
         load_citrinet(tmp_path / "bad.nemo")
