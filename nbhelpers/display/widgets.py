@@ -13,6 +13,7 @@ from nbhelpers.display.tables import AS_TEXT
 from nbhelpers.errors import NbhelpersError
 
 MAX_UPLOAD_MB = 10  # Jupyter's server drops larger widget messages
+STYLED = f"{AS_TEXT} jp-RenderedHTMLCommon"  # the second gives a table the look of a cell's output
 
 
 def upload(label: str, accept: str, answer: Callable[[Path], Any]) -> None:
@@ -49,7 +50,7 @@ def _fill(output: Any, answer: Callable[..., Any], given: Any, name: str, hide: 
         result = result.replace(hide, "")
     rich = getattr(result, "_repr_html_", None)
     body = rich() if rich else f"<p>{html.escape(str(result))}</p>"
-    output.value = f'<div class="{AS_TEXT}"><b>{html.escape(name)}</b>{body}</div>'
+    output.value = f'<div class="{STYLED}"><b>{html.escape(name)}</b>{body}</div>'
 
 
 def _show(controls: list[Any], output: Any, static: str) -> None:
