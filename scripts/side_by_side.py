@@ -1,7 +1,7 @@
 """Run commands at once on one GPU, and suspend all the others while any of them is timing.
 
-Most of a notebook's time goes on compiling, which needs only the CPU, so this records the whole
-course in about the time of its longest notebook. Build times then include the pauses.
+Most of a notebook's time goes on compiling, which needs only the CPU, so several can be
+recorded in less time than one after another. Each takes longer, and build times include the pauses.
 
     python scripts/side_by_side.py LOGS "nbhelpers record notebooks/01*" "nbhelpers record ..."
 """
