@@ -25,7 +25,8 @@ def other_jobs(jobs: list[int], timer: int) -> list[psutil.Process]:
             pid = processes[pid].info["ppid"] or -1
         return pid if pid in jobs else None
 
-    return [p for pid, p in processes.items() if job_of(pid) not in (None, job_of(timer))]
+    spared = (None, job_of(timer))
+    return [process for pid, process in processes.items() if job_of(pid) not in spared]
 
 
 def signal_all(processes: list[psutil.Process], action: str) -> None:

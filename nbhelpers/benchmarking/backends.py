@@ -101,9 +101,9 @@ class Subject:
         name, image = next(iter(self.inputs.items()))
         sides = {tuple(shape[2:]) for shape in self.shapes.get(name, [image.shape])}
         whole_cells = len(sides) == 1 and not any(side % 4 for side in sides.pop())
-        return (pooled_stem if whole_cells and has_resnet_stem(model) else space_to_depth_stem)(
-            model
-        )
+        if whole_cells and has_resnet_stem(model):
+            return pooled_stem(model)
+        return space_to_depth_stem(model)
 
     def onnx(self, variant: Variant) -> Path:
         if isinstance(self.model, Path):

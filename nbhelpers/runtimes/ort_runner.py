@@ -75,9 +75,8 @@ def _open(model: OnnxFile, provider: str) -> Any:
     if provider != "cpu":
         libraries.require_gpu(wanted[0])
         settings["device_id"] = torch.cuda.current_device()
-        onnxruntime.set_default_logger_severity(
-            3
-        )  # errors: it warns of plugins that it never needs
+        # Errors only: it warns of plugins that it never needs.
+        onnxruntime.set_default_logger_severity(3)
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
     # Idle workers that spin would slow whatever is timed next.

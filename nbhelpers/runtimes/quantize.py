@@ -37,7 +37,11 @@ class _Batches(quantization.CalibrationDataReader):
 
 def quantizable_nodes(onnx_path: StrPath) -> list[str]:
     """Return the names of the convolutions and matrix products, in the order they run."""
-    return [n.name for n in OnnxFile(onnx_path).model.graph.node if n.op_type in OPERATORS]
+    return _nodes(OnnxFile(onnx_path))
+
+
+def _nodes(file: OnnxFile) -> list[str]:
+    return [node.name for node in file.model.graph.node if node.op_type in OPERATORS]
 
 
 def quantize_int8(
@@ -57,7 +61,7 @@ def quantize_int8(
     model = OnnxFile(onnx_path)
     if len(model.inputs) != 1 or model.precision != "fp32" or not len(batches):
         raise BadInput("quantize_int8 needs an FP32 model with one input, and at least one batch.")
-    if unknown := set(leave_out) - set(quantizable_nodes(onnx_path)):
+    if unknown := set(leave_out) - set(_nodes(model)):
         raise BadInput(f"leave_out names {sorted(unknown)}: see quantizable_nodes for the choices.")
     options = {
         # TensorRT takes only a zero point of 0, keeps biases in floating point, and fuses the

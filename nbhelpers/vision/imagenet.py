@@ -81,16 +81,17 @@ class ImageNetFolder:
 
     def batches(self, size: int) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         """Yield images and labels. The last batch may be short."""
-        groups = in_groups(self.samples, size)
+        return self._load(in_groups(self.samples, size))
+
+    def _load(self, groups: list[Any]) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         loaded = read_ahead(lambda sample: self.transform(load_image(sample[0])), groups)
         for group, images in zip(groups, loaded, strict=True):
             yield torch.stack(images), torch.tensor([label for _, label in group])
 
     def sample(self, count: int) -> tuple[torch.Tensor, torch.Tensor]:
         """Return up to `count` images and their labels, spread evenly over the classes."""
-        chosen = self.samples[:: -(-len(self) // count)]
-        (images,) = read_ahead(lambda sample: self.transform(load_image(sample[0])), [chosen])
-        return torch.stack(images), torch.tensor([label for _, label in chosen])
+        (loaded,) = self._load([self.samples[:: -(-len(self) // count)]])
+        return loaded
 
     def accuracy(self, model: Callable[..., Any], like: torch.Tensor) -> Accuracy:
         """Score `model`, giving it batches of the size, type and device of `like`."""

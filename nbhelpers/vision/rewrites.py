@@ -74,7 +74,7 @@ class PooledStem(nn.Module):
     def __init__(self, conv: Any, norm: Any) -> None:
         super().__init__()
         fused: Any = fuse_conv_bn_eval(conv, norm)
-        self.spare = 4 - conv.in_channels  # 64 channels run faster than 48
+        self.spare = 4 - conv.in_channels  # four colours make 64 channels, a whole tile
         places = [(x, 5 - x, y, 5 - y, 0, self.spare) for y in (1, 3) for x in (1, 3)]
         weight = F.pixel_unshuffle(torch.cat([F.pad(fused.weight, place) for place in places]), 4)
         self.conv = nn.Conv2d(weight.shape[1], len(weight), 3, padding=1)
