@@ -13,9 +13,10 @@ from nbhelpers.benchmarking import backends as back_ends
 from nbhelpers.benchmarking.backends import BACKENDS, Built, Subject, Variant
 from nbhelpers.benchmarking.keep import earlier_files, keep
 from nbhelpers.errors import BadInput, brief
+from nbhelpers.measuring.accuracy import gate
 from nbhelpers.measuring.complexity import count
 from nbhelpers.measuring.memory import gpu_memory_mb, release_unused
-from nbhelpers.measuring.results import Results, Row, passed
+from nbhelpers.measuring.results import Results, Row, failed_row, passed
 from nbhelpers.measuring.tensors import tensors_in
 from nbhelpers.paths import StrPath
 from nbhelpers.runtimes import libraries, profiles
@@ -23,7 +24,6 @@ from nbhelpers.runtimes.export import Flat, Inputs, name_inputs
 from nbhelpers.runtimes.onnx_file import OnnxFile
 from nbhelpers.runtimes.ort_runner import OrtRunner
 
-MAX_TOP1_DROP = 1.0  # percentage points below the reference
 Score = Callable[..., dict[str, Any]]
 
 
@@ -172,7 +172,9 @@ class _Trial:
     def run(
         self, variant: Variant, repetitions: int | None, tolerance: float | None
     ) -> tuple[Row, Built | None]:
-        built, row = None, self._failed(variant)
+        place = {"scope": "on device", "device": self.subject.device, **self.facts}
+        backend, built = BACKENDS[variant.backend][1], None
+        row = failed_row(variant.label, backend, "", precision=variant.precision, **place)
         try:
             before, started = self._memory(), time.perf_counter()
             built = back_ends.build(self.subject, variant)
@@ -202,12 +204,10 @@ class _Trial:
 
     def _gate(self, row: Row, accuracy: Row) -> None:
         row |= accuracy
-        if "top1" in row and self.reference_top1 is None:
-            self.reference_top1 = row["top1"]
-        # One image is always allowed: in a small folder it is worth more than a point.
-        allowed = max(MAX_TOP1_DROP, 100 / row.get("images", 100)) + 1e-9
-        if "top1" in row and (drop := self.reference_top1 - row["top1"]) > allowed:
-            row |= {"status": "wrong", "reason": f"top-1 is {drop:.1f} points below the reference"}
+        if "top1" in row:
+            if self.reference_top1 is None:
+                self.reference_top1 = row["top1"]
+            gate(row, self.reference_top1 - row["top1"], row.get("images", 100))
 
     def _memory(self, call: Callable[[], Any] = lambda: None) -> float:
         """Return the GPU memory held after `call`, which includes the peak that it needed."""
@@ -217,14 +217,3 @@ class _Trial:
         with torch.no_grad():
             call()
         return gpu_memory_mb()
-
-    def _failed(self, variant: Variant) -> Row:
-        return {
-            "label": variant.label,
-            "backend": BACKENDS[variant.backend][1],
-            "precision": variant.precision,
-            "median_ms": None,
-            "scope": "on device",
-            "device": self.subject.device,
-            **self.facts,
-        }

@@ -55,17 +55,25 @@ def why_stale(notebook: Path) -> str | None:
 
 
 def record(notebook: Path) -> None:
-    """Run a copy under `pytest --nbmake`, at full scale on a GPU. Only a pass replaces anything."""
-    source = _read(notebook)
+    """Run a copy under `pytest --nbmake`, at full scale on a GPU. Only a pass replaces anything.
+
+    The run goes on past a cell that fails, so that one use of the GPU shows every fault.
+    """
+    source, lenient = _read(notebook), _read(notebook)
+    lenient.metadata.setdefault("execution", {})["allow_errors"] = True
     with tempfile.TemporaryDirectory() as folder:
         copy, saved = Path(folder, notebook.name), Path(folder, "results.json")
-        nbformat.write(source, copy)
+        nbformat.write(lenient, copy)
         settings = {"SCALE": "full", "REQUIRE": "gpu", "RECORD_TO": str(saved)}
         environment = os.environ | {f"NBHELPERS_{key}": value for key, value in settings.items()}
         command = ["pytest", "-q", "--nbmake", "--nbmake-timeout=1800", "--overwrite", copy.name]
         started = time.perf_counter()
-        if subprocess.call([sys.executable, "-m", *command], cwd=folder, env=environment):
-            raise NbhelpersError(f"{notebook.name} failed, so its recording was left as it was.")
+        status = subprocess.call([sys.executable, "-m", *command], cwd=folder, env=environment)
+        if (errors := _errors(_read(copy))) or status:
+            kept = cache_folder("failed", notebook.name)
+            write_whole(kept, copy.read_bytes())
+            start = f"{notebook.name} failed, so its recording was left as it was. See {kept}."
+            raise NbhelpersError("\n".join([start, *errors]))
         if not saved.exists():
             raise BadInput(f"{notebook.name} never calls setup(), so it has nothing to record.")
         results = Results.load(saved)
@@ -74,6 +82,15 @@ def record(notebook: Path) -> None:
         executed = nbformat.writes(tidy(_read(copy), source.metadata))
     results.save(results_path(notebook))
     write_whole(notebook, f"{executed}\n".encode())
+
+
+def _errors(notebook: Any) -> list[str]:
+    return [
+        f"Cell {number}: {output.ename}: {output.evalue}"
+        for number, cell in enumerate(notebook.cells, 1)
+        for output in cell.get("outputs", [])
+        if output.output_type == "error"
+    ]
 
 
 def tidy(notebook: Any, metadata: Any) -> Any:

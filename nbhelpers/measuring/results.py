@@ -184,6 +184,12 @@ def passed(row: Row) -> bool:
     return row.get("status", "ok") == "ok" and bool(row.get("median_ms"))
 
 
+def failed_row(label: str, backend: str, reason: str, **fields: Any) -> Row:
+    """Return the row of a variant that did not build or run."""
+    outcome = {"status": "failed", "reason": reason, "median_ms": None}
+    return {"label": label, "backend": backend, "precision": None, **fields, **outcome}
+
+
 def group_of(row: Row) -> tuple[Any, ...]:
     """Return what a row shares with every row that it may be compared with."""
     return tuple(row.get(key) for key in COMPARABLE)

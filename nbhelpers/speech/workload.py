@@ -5,25 +5,23 @@ from typing import Any
 
 import torch
 
-from nbhelpers import hub
 from nbhelpers.errors import Unavailable
-from nbhelpers.paths import StrPath
 from nbhelpers.speech.audio import SAMPLE_RATE, load_audio
 from nbhelpers.speech.checkpoints import load_citrinet
 from nbhelpers.speech.manifest import Utterance
 from nbhelpers.speech.pipeline import CitrinetRecognizer, pad_batch
 from nbhelpers.speech.stand_in import fit_citrinet
 
+NOT_PRETRAINED = "CitriNet-256 (not pretrained)"
 
-def full_size_citrinet(
-    utterances: Sequence[Utterance], device: str, checkpoint: StrPath = hub.CITRINET
-) -> tuple[Any, str]:
-    """Return the checkpoint, or else CitriNet-256 fitted to `utterances`; and a name for rows."""
+
+def full_size_citrinet(utterances: Sequence[Utterance], device: str) -> tuple[Any, str]:
+    """Return the pretrained CitriNet-256, or else one fitted to `utterances`; and its name."""
     try:
-        return load_citrinet(checkpoint, device), "CitriNet"
+        return load_citrinet(device=device), "CitriNet"
     except Unavailable:
         fitted = fit_citrinet(utterances, "full", device)
-        return load_citrinet(fitted, device), "CitriNet-256 (not pretrained)"
+        return load_citrinet(fitted, device), NOT_PRETRAINED
 
 
 def nemo_forward(model: Any) -> Callable[..., Any]:

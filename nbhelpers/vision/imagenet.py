@@ -12,6 +12,7 @@ from timm.data import ImageNetInfo
 
 from nbhelpers.errors import BadInput
 from nbhelpers.loading import in_groups, read_ahead
+from nbhelpers.measuring.accuracy import hits, in_whole_batches
 from nbhelpers.paths import StrPath
 from nbhelpers.progress import progress
 from nbhelpers.vision.images import SUFFIXES, load_image
@@ -95,15 +96,17 @@ class ImageNetFolder:
 
     def accuracy(self, model: Callable[..., Any], like: torch.Tensor) -> Accuracy:
         """Score `model`, giving it batches of the size, type and device of `like`."""
+
+        def score(images: torch.Tensor) -> torch.Tensor:
+            logits = model(images.to(like))
+            _require_1000(logits)
+            return logits
+
         top1 = top5 = 0
         with torch.no_grad(), progress(None, "Scoring", total=len(self), unit=" images") as bar:
             for images, labels in self.batches(len(like)):
-                filled = images[torch.arange(len(like)) % len(images)]  # engines want whole batches
-                logits = model(filled.to(like))
-                _require_1000(logits)
-                logits = logits[: len(labels)].float().cpu()
-                hits = (logits.topk(5).indices == labels[:, None]) & ~logits.isnan().any(1, True)
-                top1, top5 = top1 + int(hits[:, 0].sum()), top5 + int(hits.sum())
+                logits = in_whole_batches(score, images, len(like))
+                top1, top5 = top1 + hits(logits, labels), top5 + hits(logits, labels, 5)
                 bar.update(len(labels))
         if top1 <= 10 * len(self) / CLASSES:
             warnings.warn(

@@ -30,11 +30,15 @@ def test_only_a_change_of_code_makes_a_recording_stale(write):
         assert "changed" in recording.why_stale(write(code))
 
 
-def test_a_failed_run_replaces_nothing(write):
-    path = write("print(1 / 0)")
+def test_a_failed_run_names_every_fault_and_replaces_nothing(write):
+    path = write("")
+    cells = [new_code_cell(code) for code in ("print(1 / 0)", "pass", "assert False, 'wrong'")]
+    nbformat.write(new_notebook(cells=cells), path)
     before = path.read_bytes()
-    with pytest.raises(NbhelpersError, match="left as it was"):
+    faults = r"(?s)left as it was.*Cell 1: ZeroDivisionError.*Cell 3: AssertionError: wrong"
+    with pytest.raises(NbhelpersError, match=faults):
         recording.record(path)
+    assert "Traceback" in cache_folder("failed", path.name).read_text()
     assert path.read_bytes() == before
     assert not recording.results_path(path).exists()
 
