@@ -2,11 +2,13 @@
 
 import copy
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
 import torch._inductor.config
 
+from nbhelpers.measuring.timing import measure
 from nbhelpers.progress import quietly
 from nbhelpers.runtimes.cuda_graph import CudaGraph
 
@@ -30,6 +32,25 @@ def best_torch_compile(model: torch.nn.Module, *examples: torch.Tensor) -> Calla
         torch._dynamo.config.patch(recompile_limit=256),
     ):
         if examples[0].is_cuda:
-            return CudaGraph(compiled, *examples)
+            return _fastest_graph(compiled, examples)
         compiled(*examples)
     return compiled
+
+
+def _fastest_graph(fn: Callable[..., Any], examples: tuple[torch.Tensor, ...]) -> CudaGraph:
+    """Capture with cuDNN's autotuning on and off, and keep the faster graph.
+
+    Autotuning times each kernel alone. At batch 1 its choices can lose to cuDNN's own guesses.
+    """
+    graphs = [CudaGraph(fn, *examples)]
+    torch.cuda.synchronize()
+    setting = torch.backends.cudnn.benchmark
+    torch.backends.cudnn.benchmark = not setting
+    try:
+        # A thread keeps the kernels that it has chosen, so the second choice needs a new one.
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(torch.cuda.set_device, examples[0].device)
+            graphs.append(pool.submit(CudaGraph, fn, *examples).result())
+    finally:
+        torch.backends.cudnn.benchmark = setting
+    return min(graphs, key=lambda graph: measure(graph, *examples, seconds=0.1).median_ms)

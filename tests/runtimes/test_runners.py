@@ -165,6 +165,9 @@ class TestTensorRT:
             return np.array([gpu_memory_mb(), psutil.Process().memory_info().rss / 1e6])
 
         before = megabytes_after(15, 100)
-        growth = [megabytes_after(1, 10_000) - before, megabytes_after(50, 1) - before]
-        print("MB of growth (GPU, host) after 10,000 calls and after 50 runners:", growth)
-        assert np.max(growth) < 50  # a runner that was kept alive would cost over 800
+        calls, runners = megabytes_after(1, 10_000) - before, megabytes_after(50, 1) - before
+        print("MB of growth (GPU, host) after 10,000 calls and after 50 runners:", calls, runners)
+        assert calls.max() < 50
+        assert runners[0] < 50  # runners that were kept alive would cost over 800
+        # TensorRT-RTX 1.4 keeps about 1 MB of host memory for each context that it has made.
+        assert runners[1] < 50 * 2
