@@ -59,7 +59,7 @@ def setup(name: str = "notebook", model: str = "model") -> Lesson:
     if scale not in ("quick", "full"):
         raise BadInput(f"NBHELPERS_SCALE is {scale!r}; it must be quick or full.")
     torch.manual_seed(0)
-    torch.backends.cudnn.benchmark = True  # a baseline should use the fastest kernels it has
+    torch.backends.cudnn.benchmark = True  # let the eager baselines try cuDNN's kernels
 
     recording = DATA / "recorded" / f"{name}.json"
     if gpu:

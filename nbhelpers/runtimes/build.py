@@ -21,7 +21,8 @@ def build_engine(
     """Build a plan, or take it from the cache. Its precision is that of the graph.
 
     `shapes` maps each input with a dynamic axis to its (min, opt, max) shapes. `workspace_mb`
-    limits a layer's scratch memory. `tf32=False` keeps FP32 products in full FP32.
+    limits a layer's scratch memory. `tf32=False` asks for FP32 products in full FP32, which
+    TensorRT-RTX 1.4 has been seen to ignore for convolutions.
     """
     if workspace_mb is not None and workspace_mb <= 0:
         raise BadInput(f"workspace_mb must be positive, not {workspace_mb}.")

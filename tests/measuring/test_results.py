@@ -74,7 +74,7 @@ def test_a_schema_1_file_opens_whole(tmp_path):
     assert stored.items() <= json.loads((tmp_path / "out.json").read_text()).items()
 
 
-@pytest.mark.parametrize("path", sorted((DATA / "recorded").glob("*.json")), ids=lambda p: p.stem)
+@pytest.mark.parametrize("path", sorted((DATA / "recorded").rglob("*.json")), ids=lambda p: p.stem)
 def test_recordings_open_and_name_their_gpu(path):
     assert Results.load(path).machine["gpu"]
 
