@@ -22,7 +22,7 @@ from nbhelpers.runtimes.ort_runner import OrtRunner, has_provider
 from nbhelpers.runtimes.profiles import Ranges
 from nbhelpers.runtimes.self_test import why_missing
 from nbhelpers.runtimes.trt_runner import TrtRunner
-from nbhelpers.vision.rewrites import find_stem, has_resnet_stem, pooled_stem, space_to_depth_stem
+from nbhelpers.vision.rewrites import find_stem, rewrite_for
 
 # Each back end's name in a table, and the `backend` of its rows.
 BACKENDS = {
@@ -59,7 +59,7 @@ class Variant:
 
     @property
     def label(self) -> str:
-        tuned = ", rewritten stem" if self.tuned else ""
+        tuned = ", rewritten" if self.tuned else ""
         return f"{BACKENDS[self.backend][0]} {self.precision.upper()}{tuned}"
 
 
@@ -99,11 +99,7 @@ class Subject:
 
     def _rewrite(self, model: torch.nn.Module) -> torch.nn.Module:
         name, image = next(iter(self.inputs.items()))
-        sides = {tuple(shape[2:]) for shape in self.shapes.get(name, [image.shape])}
-        whole_cells = len(sides) == 1 and not any(side % 4 for side in sides.pop())
-        if whole_cells and has_resnet_stem(model):
-            return pooled_stem(model)
-        return space_to_depth_stem(model)
+        return rewrite_for(model, *self.shapes.get(name, [image.shape]))
 
     def onnx(self, variant: Variant) -> Path:
         if isinstance(self.model, Path):

@@ -100,4 +100,4 @@ def test_what_is_saved_runs_by_itself_at_another_size(scorer, tmp_path, backend,
 def test_a_tuned_row_uses_a_rewrite_that_fits_the_image(side):
     model, x = torchvision.models.resnet18(), torch.randn(1, 3, side, side)
     row = benchmark(model, x, backends=["eager+tuned"], **QUICK).rows[1]
-    assert (row["label"], row["status"]) == ("PyTorch eager FP32, rewritten stem", "ok")
+    assert (row["label"], row["status"]) == ("PyTorch eager FP32, rewritten", "ok")

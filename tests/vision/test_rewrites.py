@@ -7,7 +7,32 @@ from hypothesis import strategies as st
 from torch import nn
 
 from nbhelpers import NbhelpersError, compare
-from nbhelpers.vision.rewrites import TapsFirstConv, pooled_stem, space_to_depth_stem, taps_first
+from nbhelpers.vision.rewrites import (
+    merge_shortcuts,
+    pooled_stem,
+    rewrite_for,
+    space_to_depth_stem,
+    split_channels,
+    split_rows,
+    split_taps,
+)
+from nbhelpers.vision.rewrites.shortcuts import MergedConvs
+from nbhelpers.vision.rewrites.splits import SplitChannels, SplitRows, SplitTaps
+
+
+def lively(model):
+    """Give every batch norm statistics and a scale. timm starts a block's last scale at zero."""
+    model = model.double()
+    for norm in model.modules():
+        if isinstance(norm, nn.BatchNorm2d):
+            nn.init.normal_(norm.weight, std=0.5)
+            nn.init.normal_(norm.bias)
+    model(torch.randn(4, 3, 32, 32).double() + 1)
+    return model
+
+
+def how_many(kind, model):
+    return sum(isinstance(module, kind) for module in model.modules())
 
 
 @given(
@@ -32,13 +57,7 @@ def test_other_stems_are_refused(stem):
 
 @pytest.mark.parametrize("make", [timm.models.resnet18, torchvision.models.resnet18])
 def test_the_pooled_stem_is_exact(make):
-    model = make().double()
-    model(torch.randn(4, 3, 32, 32).double() + 1)  # gives batch norm some statistics
-    for parameter in model.bn1.parameters():
-        nn.init.normal_(parameter)
-    for name, parameter in model.named_parameters():
-        if name.endswith("bn2.weight"):  # timm starts these at zero
-            nn.init.ones_(parameter)
+    model = lively(make())
     rewritten, x = pooled_stem(model), torch.randn(2, 3, 36, 44).double()
     assert compare(rewritten(x), model.eval()(x), tolerance=1e-12)
     with pytest.raises(NbhelpersError, match="4 divides"):
@@ -50,9 +69,77 @@ def test_a_deep_stem_is_not_pooled():
         pooled_stem(timm.models.resnet10t())
 
 
-@given(stride=st.integers(1, 3), sides=st.tuples(st.integers(1, 9), st.integers(1, 9)))
-def test_taps_first_is_exact_and_leaves_other_convolutions(stride, sides):
-    model = nn.Sequential(nn.Conv2d(4, 5, 3, stride, 1, bias=False), nn.Conv2d(5, 2, 3, 1, 1))
-    rewritten, x = taps_first(model.double(), 4), torch.randn(2, 4, *sides).double()
-    assert [type(layer) for layer in rewritten] == [TapsFirstConv, nn.Conv2d]
+@pytest.mark.parametrize(
+    ("split", "size", "form"),
+    [(split_taps, 3, SplitTaps), (split_rows, 3, SplitRows), (split_channels, 1, SplitChannels)],
+)
+@given(
+    stride=st.integers(1, 3),
+    sides=st.tuples(st.integers(1, 9), st.integers(1, 9)),
+    bias=st.booleans(),
+)
+def test_a_split_is_exact_and_leaves_other_convolutions(split, size, form, stride, sides, bias):
+    model = nn.Sequential(
+        nn.Conv2d(4, 8, size, padding=size // 2),  # too narrow
+        nn.Conv2d(8, 8, size, stride, size // 2, bias=bias),
+        nn.Conv2d(8, 8, size, padding=size // 2, groups=2),
+        nn.Conv2d(8, 2, size, padding=2),
+    ).double()
+    rewritten, x = split(model, 8), torch.randn(2, 4, *sides).double()
+    assert [type(layer) for layer in rewritten] == [nn.Conv2d, form, nn.Conv2d, nn.Conv2d]
     assert compare(rewritten(x), model(x), tolerance=1e-12)
+
+
+def test_channels_that_do_not_divide_are_not_split():
+    assert type(split_channels(nn.Sequential(nn.Conv2d(10, 2, 1)), 8)[0]) is nn.Conv2d
+
+
+@pytest.mark.parametrize("make", [timm.models.resnet26, torchvision.models.resnet50])
+def test_merged_shortcuts_are_exact(make):
+    model, x = lively(make()), torch.randn(2, 3, 35, 44).double()
+    merged = merge_shortcuts(model)
+    assert model.training
+    assert (how_many(MergedConvs, merged), how_many(nn.BatchNorm2d, merged)) == (4, 0)
+    assert compare(merged(x), model.eval()(x), tolerance=1e-12)
+
+
+class TwoConvs(nn.Module):
+    def __init__(self, join, outputs=3):
+        super().__init__()
+        self.a, self.b, self.join = nn.Conv2d(3, 3, 1, bias=False), nn.Conv2d(3, outputs, 1), join
+
+    def forward(self, x):
+        return self.join(self.a, self.b, x.clone())
+
+
+@pytest.mark.parametrize(
+    ("join", "outputs", "merges"),
+    [
+        (lambda a, b, x: a(x) + b(x), 3, 1),
+        (lambda a, b, x: a(x) + b(x), 1, 0),  # broadcast
+        (lambda a, b, x: a(x) + b(x.relu_()), 3, 0),  # the first input changes in between
+        (lambda a, b, x: (y := a(x)) + b(y), 3, 0),  # the first output has another reader
+        (lambda a, b, x: a(x) * b(x) + 1, 3, 0),
+    ],
+)
+def test_only_a_plain_sum_is_merged(join, outputs, merges):
+    model, x = TwoConvs(join, outputs).double(), torch.randn(2, 3, 4, 4).double()
+    merged = merge_shortcuts(model)
+    assert how_many(MergedConvs, merged) == merges
+    assert compare(merged(x), model(x), tolerance=1e-12)
+
+
+def test_a_model_that_cannot_be_traced_is_not_merged():
+    with pytest.raises(NbhelpersError, match=r"torch\.fx traces"):
+        merge_shortcuts(TwoConvs(lambda a, b, x: a(x) if x.sum() > 0 else b(x)))
+
+
+@pytest.mark.parametrize(("batches", "split"), [([1], True), ([2], False), ([1, 2], False)])
+def test_rewrites_compose_and_only_batch_1_is_split(batches, split):
+    model, x = lively(timm.models.resnet26()).eval(), torch.randn(1, 3, 32, 32).double()
+    rewritten = rewrite_for(model, *[(n, 3, 32, 32) for n in batches])
+    assert how_many(MergedConvs, rewritten) == 4
+    assert [how_many(form, rewritten) > 0 for form in (SplitRows, SplitChannels)] == [split] * 2
+    assert compare(rewritten(x), model(x), tolerance=1e-12)
+    with pytest.raises(NbhelpersError, match="4 divides"):
+        rewritten(x[..., :30])

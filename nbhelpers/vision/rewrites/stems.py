@@ -1,4 +1,4 @@
-"""Exact rewrites of image models into forms that suit tensor cores."""
+"""Giving a model's first convolution enough channels for tensor cores."""
 
 import copy
 from typing import Any
@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from nbhelpers.errors import BadInput
+from nbhelpers.vision.rewrites.convs import conv_with
 
 
 class SpaceToDepthConv(nn.Module):
@@ -27,9 +28,7 @@ class SpaceToDepthConv(nn.Module):
         self.before, self.spare = padding + lead, 4 - conv.in_channels
         taps = (lead, 2 * cells - lead - size) * 2
         weight = F.pixel_unshuffle(F.pad(conv.weight, (*taps, 0, self.spare)), 2)
-        self.conv = nn.Conv2d(16, conv.out_channels, cells, bias=False)
-        self.conv.weight = nn.Parameter(weight.detach().contiguous(), conv.weight.requires_grad)
-        self.conv.bias = conv.bias
+        self.conv = conv_with(weight, conv.bias)
         self.train(conv.training)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
@@ -77,17 +76,20 @@ class PooledStem(nn.Module):
         self.spare = 4 - conv.in_channels  # four colours make 64 channels, a whole tile
         places = [(x, 5 - x, y, 5 - y, 0, self.spare) for y in (1, 3) for x in (1, 3)]
         weight = F.pixel_unshuffle(torch.cat([F.pad(fused.weight, place) for place in places]), 4)
-        self.conv = nn.Conv2d(weight.shape[1], len(weight), 3, padding=1)
-        self.conv.weight = nn.Parameter(weight.detach().contiguous(), requires_grad=False)
-        self.conv.bias = nn.Parameter(fused.bias.detach().repeat(4), requires_grad=False)
+        self.conv = conv_with(weight, fused.bias.repeat(4), padding=1)
         self.eval()
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        if x.shape[2] % 4 or x.shape[3] % 4:
-            raise BadInput(f"This stem needs sides that 4 divides, not {tuple(x.shape[2:])}.")
+        _require_whole_cells(x)
         x = torch.cat([x, *[x[:, :1]] * self.spare], dim=1)  # their weights are zeros
         y = self.conv(F.pixel_unshuffle(x, 4)).relu()
         return _pool(_pool(y, axis=2), axis=3)
+
+
+@torch.fx.wrap  # a tracer cannot follow the test, so it keeps the call
+def _require_whole_cells(x: torch.Tensor) -> None:
+    if x.shape[2] % 4 or x.shape[3] % 4:
+        raise BadInput(f"This stem needs sides that 4 divides, not {tuple(x.shape[2:])}.")
 
 
 def _pool(y: torch.Tensor, axis: int) -> torch.Tensor:
@@ -125,40 +127,3 @@ def pooled_stem(model: nn.Module) -> nn.Module:
         nn.Identity(),
     )
     return model.eval()
-
-
-class TapsFirstConv(nn.Module):
-    """A padded 3x3 convolution as a 1x1 one for all nine taps, then a shifted sum.
-
-    With few pixels, the 3x3 is a handful of long dot products that leave most of a GPU idle. This
-    form has nine times as many, each a ninth as long.
-    """
-
-    def __init__(self, conv: Any) -> None:
-        super().__init__()
-        self.stride = conv.stride[0]
-        self.conv = nn.Conv2d(conv.in_channels, 9 * conv.out_channels, 1, bias=False)
-        weight = conv.weight.detach().permute(2, 3, 0, 1).reshape(self.conv.weight.shape)
-        self.conv.weight = nn.Parameter(weight.contiguous(), requires_grad=False)
-        self.train(conv.training)
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        height, width = x.shape[2:]
-        taps = F.pad(self.conv(x), (1, 1, 1, 1)).chunk(9, dim=1)
-        first, *rest = (
-            tap[:, :, n // 3 : n // 3 + height : self.stride, n % 3 : n % 3 + width : self.stride]
-            for n, tap in enumerate(taps)
-        )
-        return sum(rest, first)
-
-
-def taps_first(model: nn.Module, min_channels: int = 256) -> nn.Module:
-    """Return a copy with each wide, plain 3x3 convolution as a `TapsFirstConv`. For batch 1."""
-    model = copy.deepcopy(model)
-    for name, conv in list(model.named_modules()):
-        if name and type(conv) is nn.Conv2d and conv.in_channels >= min_channels:
-            form = (conv.kernel_size, conv.padding, conv.dilation, conv.groups, conv.padding_mode)
-            plain = conv.bias is None and conv.stride[0] == conv.stride[1]
-            if plain and form == ((3, 3), (1, 1), (1, 1), 1, "zeros"):
-                model.set_submodule(name, TapsFirstConv(conv))
-    return model

@@ -1,0 +1,42 @@
+"""Exact rewrites of image models into forms that suit TensorRT. Each returns a copy."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+from torch import nn
+
+from nbhelpers.errors import BadInput
+from nbhelpers.vision.rewrites.shortcuts import merge_shortcuts
+from nbhelpers.vision.rewrites.splits import split_channels, split_rows, split_taps
+from nbhelpers.vision.rewrites.stems import (
+    find_stem,
+    has_resnet_stem,
+    pooled_stem,
+    space_to_depth_stem,
+)
+
+__all__ = [
+    "find_stem",
+    "merge_shortcuts",
+    "pooled_stem",
+    "rewrite_for",
+    "space_to_depth_stem",
+    "split_channels",
+    "split_rows",
+    "split_taps",
+]
+
+
+def rewrite_for(model: nn.Module, *shapes: Sequence[int]) -> nn.Module:
+    """Apply the rewrites that suit `model` and the shapes of the images that it will be given."""
+    sides = {tuple(shape[2:]) for shape in shapes}
+    whole_cells = len(sides) == 1 and not any(side % 4 for side in sides.pop())
+    if whole_cells and has_resnet_stem(model):
+        model = pooled_stem(model)
+        with suppress(BadInput):  # one that cannot be traced keeps its shortcuts
+            model = merge_shortcuts(model)
+    else:
+        model = space_to_depth_stem(model)
+    if all(shape[0] == 1 for shape in shapes):
+        model = split_channels(split_rows(model))
+    return model

@@ -1,0 +1,100 @@
+"""Splitting long dot products into short ones, for batch 1.
+
+With few pixels, a wide convolution is a handful of long sums that leave most of a GPU idle. Each
+form here computes the parts of those sums side by side as extra channels, and then adds them.
+"""
+
+import copy
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from nbhelpers.vision.rewrites.convs import conv_with, is_plain
+
+CHANNEL_PARTS = 4
+
+
+class _Split(nn.Module):
+    """The convolution that gives the parts, and their sum with the original's bias."""
+
+    def __init__(self, original: Any, weight: torch.Tensor, **options: Any) -> None:
+        super().__init__()
+        self.conv, self.stride = conv_with(weight, **options), original.stride[0]
+        self.bias = original.bias
+        self.train(original.training)
+
+    def add(self, parts: Iterable[torch.Tensor]) -> torch.Tensor:
+        first, *rest = parts
+        total = sum(rest, first)
+        return total if self.bias is None else total + self.bias[:, None, None]
+
+
+class SplitTaps(_Split):
+    """A 3x3 convolution as a 1x1 one for all nine taps, which are then shifted into place."""
+
+    def __init__(self, conv: Any) -> None:
+        super().__init__(conv, conv.weight.permute(2, 3, 0, 1).reshape(-1, conv.in_channels, 1, 1))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        height, width = x.shape[2:]
+        taps = F.pad(self.conv(x), (1, 1, 1, 1)).chunk(9, dim=1)
+        return self.add(
+            tap[:, :, n // 3 : n // 3 + height : self.stride, n % 3 : n % 3 + width : self.stride]
+            for n, tap in enumerate(taps)
+        )
+
+
+class SplitRows(_Split):
+    """A 3x3 convolution as a 1x3 one for all three rows, which are then shifted into place."""
+
+    def __init__(self, conv: Any) -> None:
+        weight = conv.weight.permute(2, 0, 1, 3).reshape(-1, conv.in_channels, 1, 3)
+        super().__init__(conv, weight, padding=1, stride=(1, conv.stride[0]))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        rows = self.conv(x).chunk(3, dim=1)
+        return self.add(row[:, :, n : n + x.shape[2] : self.stride] for n, row in enumerate(rows))
+
+
+class SplitChannels(_Split):
+    """A 1x1 convolution as a grouped one, in which each group reads a share of the channels."""
+
+    def __init__(self, conv: Any) -> None:
+        weight = torch.cat(conv.weight.chunk(CHANNEL_PARTS, dim=1))
+        super().__init__(conv, weight, groups=CHANNEL_PARTS, stride=conv.stride)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.add(self.conv(x).chunk(CHANNEL_PARTS, dim=1))
+
+
+def split_taps(model: nn.Module, min_channels: int = 256) -> nn.Module:
+    """Return a copy with each wide, plain 3x3 convolution as a `SplitTaps`."""
+    return _replace(model, SplitTaps, lambda c: is_plain(c, 3) and c.in_channels >= min_channels)
+
+
+def split_rows(model: nn.Module, min_channels: int = 128) -> nn.Module:
+    """Return a copy with each wide, plain 3x3 convolution as a `SplitRows`."""
+    return _replace(model, SplitRows, lambda c: is_plain(c, 3) and c.in_channels >= min_channels)
+
+
+def split_channels(model: nn.Module, min_channels: int = 1024) -> nn.Module:
+    """Return a copy with each wide, plain 1x1 convolution as a `SplitChannels`."""
+
+    def suits(conv: Any) -> bool:
+        wide = is_plain(conv, 1) and conv.in_channels >= min_channels
+        return wide and conv.in_channels % CHANNEL_PARTS == 0
+
+    return _replace(model, SplitChannels, suits)
+
+
+def _replace(
+    model: nn.Module, form: Callable[[Any], nn.Module], suits: Callable[[Any], bool]
+) -> nn.Module:
+    model = copy.deepcopy(model)
+    for name, module in list(model.named_modules()):
+        if name and suits(module):
+            model.set_submodule(name, form(module))
+    return model
