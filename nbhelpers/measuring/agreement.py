@@ -1,30 +1,40 @@
-"""Comparing an output with its reference."""
+"""Comparing an output with its reference, whatever structure they have."""
 
 import math
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from numbers import Number
 from typing import Any, Self
 
+import numpy as np
 import torch
 
 from nbhelpers.errors import BadInput, WrongAnswer
+from nbhelpers.measuring.distance import judge
 from nbhelpers.measuring.tensors import tensors_in
-
-# FP32 leaves room for TF32, which GPUs use by default and which rounds as FP16 does.
-TOLERANCES = {torch.float16: 3e-2, torch.bfloat16: 1e-1}
-DEFAULT_TOLERANCE = 1e-2
 
 
 @dataclass(frozen=True, repr=False)
 class Agreement:
-    """How far an output is from its reference. True where it is within the tolerance."""
+    """How far the worst output is from its reference. True where it is within the tolerance.
+
+    The error is infinite for NaN, a wrong shape or a missing output.
+    """
 
     error: float
     max_abs_error: float
     tolerance: float
     problem: str | None = None
+    where: str = ""
 
     def __bool__(self) -> bool:
         return self.problem is None and self.error <= self.tolerance
+
+    @property
+    def severity(self) -> tuple[bool, bool, float, float]:
+        """A key that sorts the worst last, each error being set against its own limit."""
+        share = self.error / self.tolerance if 0 < self.tolerance < math.inf else 0.0
+        return math.isinf(self.error), not self, share, self.error
 
     def require(self) -> Self:
         """Raise WrongAnswer unless the outputs agree."""
@@ -37,76 +47,100 @@ class Agreement:
             return f"DIFFERS: {self.problem}"
         return (
             f"{'agrees' if self else 'DIFFERS'}: relative error {self.error:.1e} "
-            f"(limit {self.tolerance:g}), largest difference {self.max_abs_error:.1e}"
+            f"(limit {self.tolerance:g}){f' {self.where}'.rstrip()}; "
+            f"largest difference {self.max_abs_error:.1e}"
         )
 
 
-def compare(actual: Any, expected: Any, tolerance: float | None = None) -> Agreement:
-    """Compare tensors, arrays, or tuples and dicts of them; or two lists of strings.
+def compare(
+    actual: Any, expected: Any, tolerance: float | None = None, *, mismatch: float = 0.0
+) -> Agreement:
+    """Compare tensors, arrays, numbers and texts, in any nest of tuples, lists and dicts.
 
-    The error is that of the worst sample, ||actual - expected|| / ||expected||, so one wrong row in
-    a large batch is not averaged away. Integers and strings must be equal. NaN never agrees.
+    The error is the difference over the reference's own variation, at the worst sample, token,
+    channel or value; a clear winner that has changed counts too. Each output's limit follows its
+    precision. Texts must be equal, and so must whole numbers, but for the share `mismatch`.
     """
-    if _is_text(actual) and _is_text(expected):
-        return _compare_text(actual, expected)
-    if isinstance(actual, dict) and isinstance(expected, dict):
-        if actual.keys() != expected.keys():
-            return _mismatch(f"keys {list(actual)} where {list(expected)} were expected")
-        actual = [actual[key] for key in expected]
-    ours, theirs = tensors_in(actual), tensors_in(expected)
-    if not any(tensor.numel() for tensor in theirs):
+    if not (tolerance is None or tolerance >= 0) or not 0 <= mismatch <= 1:
+        raise BadInput("tolerance must be at least 0, and mismatch a share from 0 to 1.")
+    if not any(leaf.numel() if torch.is_tensor(leaf) else 1 for leaf in _leaves(expected)):
         raise BadInput("There is nothing to compare with: the reference holds no values.")
-    if len(ours) != len(theirs):
-        return _mismatch(f"{len(ours)} outputs where {len(theirs)} were expected")
-    if tolerance is None:
-        tolerance = max(TOLERANCES.get(tensor.dtype, DEFAULT_TOLERANCE) for tensor in ours)
-    parts = [_compare_pair(a, e, tolerance) for a, e in zip(ours, theirs, strict=True)]
-    problem = next((part.problem for part in parts if part.problem), None)
-    return Agreement(
-        max(p.error for p in parts), max(p.max_abs_error for p in parts), tolerance, problem
-    )
+    parts = list(_walk(actual, expected, "", tolerance, mismatch))
+    worst = max(parts, key=lambda part: part.severity)
+    largest = max(part.max_abs_error for part in parts)
+    return Agreement(worst.error, largest, worst.tolerance, worst.problem, worst.where)
 
 
-def _mismatch(problem: str) -> Agreement:
-    return Agreement(math.inf, math.inf, 0.0, problem)
+def _walk(actual: Any, expected: Any, path: str, *limits: Any) -> Iterator[Agreement]:
+    def differs(problem: str, error: float = math.inf) -> Agreement:
+        return Agreement(error, math.inf, 0.0, f"{problem} in output {path}" if path else problem)
+
+    actual, expected = _plain(actual), _plain(expected)
+    both = (actual, expected)
+    if all(isinstance(side, Mapping) for side in both):
+        if actual.keys() != expected.keys():
+            yield differs(f"keys {list(actual)} where {list(expected)} were expected")
+        for key in (key for key in expected if key in actual):
+            yield from _walk(actual[key], expected[key], f"{path}[{key!r}]", *limits)
+    elif all(map(_is_texts, both)):
+        wrong = [(a, e) for a, e in zip(actual, expected, strict=False) if a != e]
+        if len(actual) != len(expected):
+            yield differs(f"{len(actual)} texts where {len(expected)} were expected")
+        elif wrong:
+            first = "{!r} where {!r} was expected".format(*wrong[0])
+            share = len(wrong) / len(expected)
+            yield differs(f"{len(wrong)} of {len(expected)} texts, such as {first}", share)
+        yield Agreement(0.0, 0.0, 0.0)
+    elif all(map(torch.is_tensor, both)):
+        verdict = judge(actual, expected, *limits)
+        if not verdict and (math.isinf(verdict.error) or not verdict.largest):
+            yield differs(verdict.where, verdict.error)
+        else:
+            where = f"in output {path} {verdict.where}" if path and verdict.where else verdict.where
+            yield Agreement(verdict.error, verdict.largest, verdict.limit, where=where)
+    elif any(isinstance(side, Mapping | list | tuple) for side in both):
+        if not (all(isinstance(s, list | tuple) for s in both) and len(actual) == len(expected)):
+            # An engine returns a flat tuple, with no None and no objects such as a cache.
+            actual, expected = ([v for v in _leaves(s) if not _is_object(v)] for s in both)
+        if len(actual) != len(expected):
+            yield differs(f"{len(actual)} outputs where {len(expected)} were expected")
+            return
+        for place, pair in enumerate(zip(actual, expected, strict=True)):
+            yield from _walk(*pair, f"{path}[{place}]" if expected[1:] else path, *limits)
+    elif any(map(torch.is_tensor, both)):
+        yield differs(f"{type(actual).__name__} where {type(expected).__name__} was expected")
+    elif actual is expected or actual == expected:
+        yield Agreement(0.0, 0.0, 0.0)
+    elif type(actual) is type(expected) and hasattr(expected, "__dict__") and path.count("[") < 20:
+        yield from _walk(vars(actual), vars(expected), path, *limits)
+    else:
+        yield differs(f"{actual!r:.80} where {expected!r:.80} was expected", 1.0)
 
 
-def _is_text(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and all(isinstance(v, str) for v in value)
+def _plain(value: Any) -> Any:
+    """Turn arrays, numbers and lists of numbers into tensors, and a dataclass into a dict."""
+    if hasattr(value, "__dataclass_fields__") and not isinstance(value, Mapping | type):
+        return {name: getattr(value, name) for name in value.__dataclass_fields__}
+    items = value if isinstance(value, list | tuple) else [value]
+    if items and all(isinstance(item, Number | np.bool_) for item in items):
+        value = np.asarray(value)
+    if isinstance(value, np.ndarray):
+        return tensors_in(value)[0] if value.dtype.kind in "biufc" else value.tolist()
+    return value
 
 
-def _compare_text(actual: list[str], expected: list[str]) -> Agreement:
-    if len(actual) != len(expected):
-        return _mismatch(f"{len(actual)} texts where {len(expected)} were expected")
-    wrong = [(a, e) for a, e in zip(actual, expected, strict=True) if a != e]
-    if wrong:
-        first = "{!r} where {!r} was expected".format(*wrong[0])
-        return _mismatch(f"{len(wrong)} of {len(expected)} texts, such as {first}")
-    return Agreement(0.0, 0.0, 0.0)
+def _leaves(value: Any) -> list[Any]:
+    value = _plain(value)
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        return [leaf for item in value for leaf in _leaves(item)]
+    return [] if value is None else [value]
 
 
-def _compare_pair(actual: torch.Tensor, expected: torch.Tensor, tolerance: float) -> Agreement:
-    if actual.shape != expected.shape:
-        return _mismatch(f"shape {tuple(actual.shape)} where {tuple(expected.shape)} was expected")
-    actual, expected = actual.detach().cpu(), expected.detach().cpu()
-    if not (expected.is_floating_point() or expected.is_complex()) or not expected.numel():
-        wrong = int((actual != expected).sum())
-        if wrong:
-            return _mismatch(f"{wrong} of {expected.numel()} whole numbers are not equal")
-        return Agreement(0.0, 0.0, tolerance)
+def _is_texts(value: Any) -> bool:
+    return isinstance(value, list | tuple) and {isinstance(item, str) for item in value} == {True}
 
-    wide = torch.complex128 if expected.is_complex() else torch.float64
-    rows = len(expected) if expected.ndim > 1 else 1
-    actual, expected = actual.to(wide).reshape(rows, -1), expected.to(wide).reshape(rows, -1)
-    same_infinity = expected.isinf() & (actual == expected)  # masked scores, for one
-    actual, expected = actual.masked_fill(same_infinity, 0), expected.masked_fill(same_infinity, 0)
-    for name, values in (("output", actual), ("reference", expected)):
-        if bad := int((~values.isfinite()).sum()):
-            return _mismatch(f"{bad} of the {name}'s {values.numel()} values are NaN or infinite")
 
-    difference = actual - expected
-    sizes = expected.norm(dim=1)
-    # A sample whose reference is near zero is judged against a typical one.
-    scale = sizes.clamp(min=max(float(sizes.mean()), 1e-30))
-    error = float((difference.norm(dim=1) / scale).max())
-    return Agreement(error, float(difference.abs().max()), tolerance)
+def _is_object(value: Any) -> bool:
+    return not isinstance(value, torch.Tensor | str | bytes)

@@ -15,7 +15,8 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
     if isinstance(value, torch.Tensor):
         return [value]
     if isinstance(value, np.ndarray):
-        return [torch.from_numpy(np.array(value, dtype=value.dtype.newbyteorder("="), order="C"))]
+        native = np.require(value, value.dtype.newbyteorder("="), "CW")
+        return [torch.from_numpy(native if min(native.strides, default=0) >= 0 else native.copy())]
     if isinstance(value, Mapping):
         value = list(value.values())
     if isinstance(value, list | tuple):

@@ -1,7 +1,10 @@
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nbhelpers import NbhelpersError, compare
@@ -25,7 +28,7 @@ def test_one_wrong_row_is_caught_at_any_size_and_scale(rows, scale, data):
         (torch.ones(2), torch.zeros(2), "relative error"),
         (torch.tensor([1000, 2]), torch.tensor([1001, 2]), "whole numbers"),
         ((torch.ones(2),), (torch.ones(2), torch.ones(2)), "1 outputs"),
-        (None, torch.ones(2), "0 outputs"),
+        (None, torch.ones(2), "NoneType where Tensor"),
         ({"a": torch.ones(2)}, {"b": torch.ones(2)}, "keys"),
         (["a cat"], ["a hat"], "'a cat' where 'a hat'"),
     ],
@@ -54,3 +57,142 @@ def test_rms_norm_overflow_gives_zeros_and_is_caught():
     assert overflowed.count_nonzero() == 0
     assert not compare(overflowed, expected)
     assert compare(rms_norm(x.half(), torch.float32), expected)
+
+
+rn = torch.randn
+TYPES = st.sampled_from([torch.float32, torch.float16, torch.bfloat16])
+SHAPES = st.sampled_from([(64, 32), (8, 1000), (4, 40, 24), (1, 300, 16), (2, 16, 12, 12)])
+
+
+def changed(tensor, index, value):
+    tensor = tensor.clone()
+    tensor[index] = value
+    return tensor
+
+
+def disguised(values, disguise):
+    """Add one of the things that used to hide a fault in the values at [0, ..., 1:]."""
+    values = values.clone()
+    if disguise == "offset":
+        values -= 8
+    elif disguise == "row offsets":
+        values += torch.linspace(-8, 8, values[..., 0].numel()).view(*values.shape[:-1], 1)
+    elif disguise == "large channel":
+        values[..., 0] *= 3000
+    elif disguise == "large samples":
+        values[1:] *= 3000
+    elif disguise:
+        mask = torch.rand(values.shape, generator=torch.Generator().manual_seed(1)) < 0.4
+        values[mask] = disguise
+    return values
+
+
+DISGUISES = st.sampled_from(
+    [None, "offset", "row offsets", "large channel", "large samples", -1e4, -1e9, -torch.inf]
+)
+
+
+@settings(max_examples=100)
+@given(shape=SHAPES, dtype=TYPES, disguise=DISGUISES, seed=st.integers(0, 999))
+def test_rounding_always_agrees(shape, dtype, disguise, seed):
+    torch.manual_seed(seed)
+    values = rn(shape)
+    noisy = values + torch.finfo(dtype).eps * rn(shape)
+    assert compare(disguised(noisy, disguise).to(dtype), disguised(values, disguise))
+
+
+@settings(max_examples=100)
+@given(
+    shape=SHAPES,
+    dtype=TYPES,
+    disguise=DISGUISES,
+    seed=st.integers(0, 999),
+    fault=st.sampled_from(["sample", "channel", "token"]),
+)
+def test_a_planted_fault_never_agrees(shape, dtype, disguise, seed, fault):
+    torch.manual_seed(seed)
+    values = rn(shape)
+    index = {"sample": 0, "channel": (..., 1), "token": (0,) * (len(shape) - 1)}[fault]
+    wrong = changed(values, index, 3 * rn(values[index].shape))
+    assert not compare(disguised(wrong, disguise).to(dtype), disguised(values, disguise))
+
+
+@given(shape=st.lists(st.integers(1, 9), max_size=4), dtype=TYPES, scale=st.integers(-3, 3))
+def test_rounding_agrees_in_tiny_outputs_too(shape, dtype, scale):
+    values = rn(shape) * 10.0**scale
+    assert compare(values.to(dtype), values)
+
+
+def pairs():
+    torch.manual_seed(0)
+    u, v = rn(2, 4, 9)
+    logits = changed(1.5 * rn(8, 1000) - 10, (..., 7), -2.0)
+    words = changed(3 * rn(2, 16, 5000), (..., 9), 18.0) - 80 + 30 * rn(2, 16, 1)
+    found = torch.cat([torch.rand(1, 300, 4) * 640, torch.rand(1, 300, 2)], -1)
+    head = torch.cat([torch.rand(1, 2100, 4) * 640, torch.rand(1, 2100, 80) ** 30], -1)
+    shifted = rn(8, 64, 16) + 1000 * (torch.arange(16) == 3)
+    tied = changed(logits, (..., 8), -2.001)
+    lowest = changed(u, (..., 0), torch.finfo(torch.float32).min)
+    sparse = (rn(16, 64, 7, 7) - torch.linspace(0, 4, 64)[:, None, None]) * 5
+    short = rn(4096, 2)
+    wrong = {
+        "winner changed": (changed(logits, (3, 8), -1.9).half(), logits),
+        r"\d, :\], whose winner": (
+            changed(words, (..., 9), words[..., 0]).half(),
+            words,
+        ),
+        r"at \[(:, :|0, \d+), 4\]": (changed(found, (..., 4), 0).half(), found),
+        r"at \[\d\]": (changed(shifted, (..., 3), 1000 + rn(8, 64)), shifted),
+        r"at \[9\]": (changed(short, 9, short[9] + 0.05), short),
+        r"at \[.+, .+, \d+\]": (changed(head, (..., slice(4, None)), 0).half(), head),
+        "relative error": (1000 + u, 1000 + v),
+        r"in output \[0\]": ((u * 1.08, u.bfloat16()), (u, u)),
+        "'cat' where 'dog'": ((u, ["cat"]), (u, ["dog"])),
+        r"in output \['p'\]": ({"y": u, "p": 0.1}, {"y": u, "p": 0.9}),
+        r"in output \['[ab]'\]": ([{"b": u, "a": v}], [{"a": u, "b": v}]),
+        "1 outputs where 2": (u, (u, 0.5)),
+        "infinite": (torch.tensor([1.0, 1e5]).half(), torch.tensor([1.0, 1e5])),
+        "DIFFERS": ((u * 1e-9).half(), u * 1e-9),
+    }
+    right = {
+        "a near tie that flips": (changed(tied, (..., 8), -1.999), tied),
+        "each type's lowest value": (changed(u.half(), (..., 0), -65504), lowest),
+        "keys in another order": ([{"b": v, "a": u}], [{"a": u, "b": v}]),
+        "dust beside zeros": ((u, torch.full((4, 3), 1e-9)), (u, torch.zeros(4, 3))),
+        "nearly dead channels": ((sparse + 0.01 * rn(sparse.shape)).relu().half(), sparse.relu()),
+        "one image many times": ((logits[:1] + 0.01 * rn(32, 1000)).half(), logits[[0] * 32]),
+        "an engine's flat tuple": ((u, v), {"a": u, "none": None, "b": [v]}),
+        "complex": (torch.complex(u, v * 1.0001), torch.complex(u, v)),
+    }
+    return wrong, right
+
+
+WRONG, RIGHT = pairs()
+
+
+@pytest.mark.parametrize("said", WRONG)
+def test_a_hidden_fault_is_found_and_placed(said):
+    with pytest.raises(AssertionError, match=said):
+        compare(*WRONG[said]).require()
+
+
+@pytest.mark.parametrize("name", RIGHT)
+def test_no_false_alarm(name):
+    assert compare(*RIGHT[name])
+
+
+def test_whole_numbers_are_exact_unless_a_share_is_allowed():
+    mask = torch.randint(5, (126, 126))
+    flipped = changed(mask, (0, slice(13)), 7)
+    assert "13 of 15876" in repr(compare(flipped, mask, tolerance=0.5))
+    assert compare(flipped, mask, mismatch=0.001)
+    assert not compare(flipped, mask, mismatch=0.0005)
+
+
+def test_it_needs_less_memory_than_its_inputs():
+    script = (
+        "import resource, torch, nbhelpers; peak = lambda: resource.getrusage(0).ru_maxrss * 1024\n"
+        "a, e = torch.randn(2, 64, 500, 1000); nbhelpers.compare(a[0], e[0]); before = peak()\n"
+        "nbhelpers.compare(a, e); print((peak() - before) / (a.nbytes + e.nbytes))"
+    )
+    assert float(subprocess.check_output([sys.executable, "-c", script])) < 0.5
