@@ -43,7 +43,11 @@ def main() -> int:
     args.logs.mkdir(parents=True, exist_ok=True)
     turn = args.logs.resolve() / "turn"
     turn.write_text("")
-    environment = os.environ | {"NBHELPERS_TURN_FILE": str(turn)}
+    hook = [str(Path(__file__).resolve().with_name("turns")), os.environ.get("PYTHONPATH")]
+    environment = os.environ | {
+        "NBHELPERS_TURN_FILE": str(turn),
+        "PYTHONPATH": os.pathsep.join(filter(None, hook)),
+    }
 
     running = {}
     for number, command in enumerate(args.commands):

@@ -1,17 +1,14 @@
 """Timing a callable so that the number means what it says."""
 
-import os
 import time
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
-from pathlib import Path
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import product
 from typing import Any
 
 import numpy as np
 import torch
-from filelock import FileLock
 
 from nbhelpers.errors import BadInput
 from nbhelpers.measuring.tensors import tensors_in
@@ -83,33 +80,8 @@ def measure(
     """
     if not callable(fn):
         raise BadInput("measure needs something to call: measure(model, x), not measure(model(x)).")
-    if not seconds > 0 or not (repetitions is None or 1 <= repetitions <= MAX_SAMPLES):
-        raise BadInput(f"seconds must be positive, and repetitions from 1 to {MAX_SAMPLES:,}.")
-    tensors = tensors_in(inputs)
-    with torch.no_grad():
-        first_ms, _, output = _call(fn, inputs, events=None)
-        on_host = bool(tensors) and not any(t.is_cuda for t in tensors + tensors_in(output))
-        use_events = torch.cuda.is_initialized() and not on_host
-        events = [torch.cuda.Event(enable_timing=True) for _ in range(2)] if use_events else None
-        with _take_turns():
-            deadline = time.perf_counter() + WARM_UP_SECONDS
-            while time.perf_counter() < deadline:
-                _call(fn, inputs, events)
-            if use_events:
-                held = torch.cuda.memory_allocated()
-                torch.cuda.reset_peak_memory_stats()
-            wall, device, output = _sample(fn, inputs, events, seconds, repetitions)
-
-    # Events see only the current stream. Work left on another one shows as a longer wall time.
-    trusted = use_events and np.median(wall) <= 1.05 * np.median(device) + SYNC_COST_MS
-    timing = Timing(
-        samples_ms=tuple(device if trusted else wall),
-        first_call_ms=first_ms,
-        clock="CUDA events" if trusted else "wall clock",
-        batch=batch or (len(tensors[0]) if tensors and tensors[0].ndim else 1),
-        peak_mb=(torch.cuda.max_memory_allocated() - held) / 1e6 if use_events else None,
-        output=output,
-    )
+    (timing,) = interleave([(fn, *inputs)], seconds=seconds, repetitions=repetitions, rounds=1)
+    timing = replace(timing, batch=batch or timing.batch)
     if timing.spread > NOISY_SPREAD:
         warnings.warn(
             f"Noisy timing: the middle half of the samples spans {timing.spread:.0%} of the "
@@ -119,63 +91,85 @@ def measure(
     return timing
 
 
-def _call(
-    fn: Callable[..., Any], inputs: tuple[Any, ...], events: list[Any] | None
-) -> tuple[float, float, Any]:
-    """Call once from an idle GPU; return wall milliseconds, event milliseconds and the output."""
-    _synchronize()
-    stream = torch.cuda.current_stream() if events else None
-    started = time.perf_counter()
-    if events:
-        events[0].record(stream)
-    output = fn(*inputs)
-    if events:
-        events[1].record(stream)
-    _synchronize()
-    wall_ms = 1000 * (time.perf_counter() - started)
-    return wall_ms, events[0].elapsed_time(events[1]) if events else wall_ms, output
+def interleave(
+    calls: Sequence[tuple[Any, ...]],
+    *,
+    seconds: float = 0.3,
+    repetitions: int | None = None,
+    rounds: int = 5,
+) -> list[Timing]:
+    """Time each `(fn, *inputs)` as `measure` does, but in turns, so that drift hits all alike."""
+    if not seconds > 0 or not (repetitions is None or 1 <= repetitions <= MAX_SAMPLES):
+        raise BadInput(f"seconds must be positive, and repetitions from 1 to {MAX_SAMPLES:,}.")
+    with torch.no_grad():
+        clocks = [_Clock(fn, tuple(inputs)) for fn, *inputs in calls]
+        _sample(clocks, seconds, repetitions, min(rounds, repetitions or rounds))
+    return [clock.timing() for clock in clocks]
 
 
-def _sample(
-    fn: Callable[..., Any],
-    inputs: tuple[Any, ...],
-    events: list[Any] | None,
-    seconds: float,
-    repetitions: int | None,
-) -> tuple[list[float], list[float], Any]:
-    wall, device = [], []
-    deadline = time.perf_counter() + seconds
-    with progress(None, "Timing", total=repetitions, unit=" calls") as bar:
-        for count in range(1, (repetitions or MAX_SAMPLES) + 1):
-            wall_ms, device_ms, output = _call(fn, inputs, events)
-            wall.append(wall_ms)
-            device.append(device_ms)
-            bar.update()
-            if repetitions is None and count >= MIN_SAMPLES and time.perf_counter() > deadline:
-                break
-    return wall, device, output
+def _sample(clocks: list["_Clock"], seconds: float, repetitions: int | None, rounds: int) -> None:
+    """Warm up and take every sample. Only this part needs the machine to itself."""
+    deadline = time.perf_counter() + WARM_UP_SECONDS
+    while time.perf_counter() < deadline:
+        for clock in clocks:
+            clock.call()
+    total = repetitions and repetitions * len(clocks)
+    with progress(None, "Timing", total=total, unit=" calls") as bar:
+        for turn, clock in product(range(rounds), clocks):
+            if rounds > 1:  # the last rival has filled the caches with its own data
+                clock.call()
+            deadline = time.perf_counter() + seconds / rounds
+            held = clock.events and torch.cuda.memory_allocated()
+            if clock.events:
+                torch.cuda.reset_peak_memory_stats()
+            for count, _ in enumerate(range(turn, repetitions or MAX_SAMPLES, rounds), 1):
+                clock.samples.append(clock.call())
+                bar.update()
+                enough = repetitions is None and count * rounds >= MIN_SAMPLES
+                if enough and time.perf_counter() > deadline:
+                    break
+            if clock.events:
+                clock.peak_mb = (torch.cuda.max_memory_allocated() - (held or 0)) / 1e6
+
+
+class _Clock:
+    """One callable's samples, by the wall clock and by CUDA events. Making it is the first call."""
+
+    def __init__(self, fn: Callable[..., Any], inputs: tuple[Any, ...]) -> None:
+        self.fn, self.inputs, tensors = fn, inputs, tensors_in(inputs)
+        self.batch = len(tensors[0]) if tensors and tensors[0].ndim else 1
+        self.events: list[Any] = []
+        self.samples: list[tuple[float, float]] = []
+        self.peak_mb: float | None = None
+        self.first_ms, _ = self.call()
+        on_host = bool(tensors) and not any(t.is_cuda for t in tensors + tensors_in(self.output))
+        if torch.cuda.is_initialized() and not on_host:
+            self.events = [torch.cuda.Event(enable_timing=True) for _ in range(2)]
+
+    def call(self) -> tuple[float, float]:
+        """Call once from an idle GPU; return wall milliseconds and event milliseconds."""
+        _synchronize()
+        events = self.events
+        stream = torch.cuda.current_stream() if events else None
+        started = time.perf_counter()
+        if events:
+            events[0].record(stream)
+        output = self.fn(*self.inputs)
+        if events:
+            events[1].record(stream)
+        _synchronize()
+        wall_ms = 1000 * (time.perf_counter() - started)
+        self.output = output
+        return wall_ms, events[0].elapsed_time(events[1]) if events else wall_ms
+
+    def timing(self) -> Timing:
+        wall, device = zip(*self.samples, strict=True)
+        # Events see only the current stream. Work left on another one shows as a longer wall time.
+        trusted = self.events and np.median(wall) <= 1.05 * np.median(device) + SYNC_COST_MS
+        samples, clock = (device, "CUDA events") if trusted else (wall, "wall clock")
+        return Timing(samples, self.first_ms, clock, self.batch, self.peak_mb, self.output)
 
 
 def _synchronize() -> None:
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
-
-
-@contextmanager
-def _take_turns() -> Iterator[None]:
-    """Under scripts/side_by_side.py, ask for the machine and wait until the others are stopped."""
-    name = os.environ.get("NBHELPERS_TURN_FILE")
-    if not name:
-        yield
-        return
-    with FileLock(f"{name}.lock"):
-        Path(name).write_text(str(os.getpid()))
-        try:
-            asked = time.monotonic()
-            while Path(name).read_text() != f"{os.getpid()} go":
-                if time.monotonic() > asked + 60:
-                    raise BadInput(f"Nothing answers in {name}. Unset NBHELPERS_TURN_FILE.")
-                time.sleep(0.002)
-            yield
-        finally:
-            Path(name).write_text("")
