@@ -1,4 +1,4 @@
-"""Scoring a classifier, and the gate that a variant must pass before it may claim a time."""
+"""Scoring a classifier."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from nbhelpers.loading import in_groups
+from nbhelpers.measuring.metrics import Gate
 from nbhelpers.measuring.results import Row, passed
 
 MAX_DROP = 1.0  # percentage points of top-1 below the reference
@@ -37,8 +38,9 @@ def top1(scores: torch.Tensor, labels: torch.Tensor) -> float:
 
 
 def gate(row: Row, drop: float, images: int = 100) -> None:
-    """Note the points of top-1 that a row has lost, and mark it wrong if they are too many."""
+    """Gate a finished row on the points of top-1 that it has lost, as `Trial`'s `score` does."""
+    scores = Gate(lambda top1: {"top1": top1, "images": images})
+    _, (_, verdict) = scores(100.0), scores(100.0 - drop)  # type: ignore[arg-type]
     row["drop"] = drop
-    # One image is always allowed: among a few it is worth more than a point.
-    if passed(row) and drop > max(MAX_DROP, 100 / images) + 1e-9:
-        row |= {"status": "wrong", "reason": f"top-1 is {drop:.1f} points below the reference"}
+    if passed(row) and isinstance(verdict, str):
+        row |= {"status": "wrong", "reason": verdict}
