@@ -15,7 +15,6 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def isolated(tmp_path, monkeypatch):
     monkeypatch.setenv("NBHELPERS_CACHE", str(tmp_path / "cache"))
-    monkeypatch.delenv("NBHELPERS_TURN_FILE", raising=False)
     torch.manual_seed(0)
 
 

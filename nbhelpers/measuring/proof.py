@@ -2,13 +2,17 @@
 
 import cProfile
 import operator
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from inspect import isfunction, unwrap
 from typing import Any
 
 import torch
 
 from nbhelpers.measuring.tensors import main_precision, tensors_in
+
+EVIDENCE = ("backend", "precision", "ran", "engines", "cuda_graph")
 
 
 @dataclass(frozen=True, repr=False)
@@ -28,24 +32,73 @@ class Proof:
 
 
 def what_ran(fn: Callable[..., Any], *inputs: Any) -> Proof:
-    """Say what runs `fn`. A `torch.compile` result needs `inputs`, since it is watched at work."""
+    """Say what runs `fn`. A function or a `torch.compile` result needs `inputs`, to be watched."""
     own = getattr(fn, "what_ran", None)  # the runners speak for themselves
     if own is not None:
         return own(*inputs)
     if isinstance(fn, torch.fx.GraphModule):
         return _read_graph(fn)
+    return _read_calls(fn, inputs, _watch(fn, inputs) if inputs else Counter())
+
+
+def proof_fields(
+    fn: Callable[..., Any],
+    inputs: tuple[Any, ...],
+    output: Any,
+    via: tuple[Any, ...] | None,
+    typed: dict[str, Any],
+) -> dict[str, Any]:
+    """Return a row's account of what ran. Whatever was typed and not seen is marked as supplied."""
+    proof, unseen = what_ran(*(via or (fn, *inputs))), False
+    if via:
+        entry = via[0] if isfunction(via[0]) else getattr(via[0], "forward", type(via[0]).__call__)
+        calls, code = _watch(fn, inputs), getattr(unwrap(entry), "__code__", None)
+        seen = _read_calls(fn, inputs, calls)
+        unseen = not seen.engines if proof.engines else not (code and calls[code.co_qualname])
+    given, returned = tensors_in(inputs), tensors_in(output)
+    device = proof.device or (returned[0].device.type if returned else "cpu")
+    copies = any(tensor.device.type != device for tensor in given + returned)
+    fields: dict[str, Any] = {
+        "backend": proof.backend,
+        "precision": proof.precision or main_precision(returned) or main_precision(given),
+        "scope": "with host copies" if copies else "on device",
+        "device": device,
+        "ran": repr(proof),
+        "engines": proof.engines,
+        "cuda_graph": proof.cuda_graph,
+    }
+    claims = [key for key in EVIDENCE if typed.get(key, fields[key]) != fields[key]]
+    if fields["precision"] is None and "precision" in claims:
+        claims.remove("precision")
+    fields |= {key: typed[key] for key in fields if key in typed}
+    if claims or unseen:
+        fields["ran"] += f" (SUPPLIED, not seen: {', '.join(claims) or 'via'})"
+    return fields | {"proof": "supplied" if claims or unseen else "seen"}
+
+
+def _read_calls(fn: Callable[..., Any], inputs: tuple[Any, ...], calls: Counter[str]) -> Proof:
+    def count(ending: str) -> int:
+        return sum(number for name, number in calls.items() if name.endswith(ending))
+
     weights = list(fn.parameters()) if isinstance(fn, torch.nn.Module) else []
     tensors = weights or tensors_in(inputs)
     device, precision = tensors[0].device.type if tensors else None, main_precision(tensors)
-    engines, graphs = _watch(fn, inputs) if inputs else (0, 0)
-    if engines:
-        detail = f"{_count(engines, 'TensorRT engine')} called"
-        return Proof("torch-tensorrt", detail, "cuda", precision, engines)
-    if graphs:
-        return Proof("torch.compile", _count(graphs, "Inductor graph"), device, precision)
+    replayed = count("CUDAGraph.replay") > 0
+    for backend, ending in [
+        ("torch-tensorrt", "TorchTensorRTModule.forward"),
+        ("torch-tensorrt", "tensorrt.execute_engine>"),
+        ("tensorrt", "execute_async_v3>"),
+        ("tensorrt", "TrtRunner.__call__"),
+    ]:
+        if engines := count(ending):
+            detail = f"{_count(engines, 'TensorRT engine')} called"
+            return Proof(backend, detail, "cuda", precision, engines, cuda_graph=replayed)
+    if graphs := count("CompiledFxGraph.__call__"):
+        detail = _count(graphs, "Inductor graph")
+        return Proof("torch.compile", detail, device, precision, cuda_graph=replayed)
     if isinstance(fn, torch.nn.Module):
-        return Proof("eager", "PyTorch eager", device, precision)
-    return Proof("python", "a Python function", device, precision)
+        return Proof("eager", "PyTorch eager", device, precision, cuda_graph=replayed)
+    return Proof("python", "a Python function", device, precision, cuda_graph=replayed)
 
 
 def _count(number: int, noun: str) -> str:
@@ -84,8 +137,8 @@ def _steps(module: torch.fx.GraphModule) -> list[str]:
     return steps
 
 
-def _watch(fn: Callable[..., Any], inputs: tuple[Any, ...]) -> tuple[int, int]:
-    """Count the TensorRT engines and Inductor graphs that one call enters.
+def _watch(fn: Callable[..., Any], inputs: tuple[Any, ...]) -> Counter[str]:
+    """Count the functions that one call enters, by name.
 
     Python's profiler does it, because PyTorch's attaches to the driver and slows later timings.
     """
@@ -93,7 +146,7 @@ def _watch(fn: Callable[..., Any], inputs: tuple[Any, ...]) -> tuple[int, int]:
         fn(*inputs)  # anything still to be compiled is compiled now, unwatched
         with cProfile.Profile() as profile:
             fn(*inputs)
-    calls = [(getattr(e.code, "co_qualname", ""), e.callcount) for e in profile.getstats()]
-    engines = sum(count for name, count in calls if name.endswith("TorchTensorRTModule.forward"))
-    graphs = sum(count for name, count in calls if name == "CompiledFxGraph.__call__")
-    return engines, graphs
+    calls: Counter[str] = Counter()
+    for entry in profile.getstats():
+        calls[getattr(entry.code, "co_qualname", str(entry.code))] += entry.callcount
+    return calls

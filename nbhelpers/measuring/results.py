@@ -1,21 +1,13 @@
 """The results table: every timing beside its check and its proof."""
 
 import datetime
-import math
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
-
 from nbhelpers import machine as this_machine
-from nbhelpers.errors import BadInput, WrongAnswer
+from nbhelpers.errors import BadInput
 from nbhelpers.measuring import results_file
-from nbhelpers.measuring.agreement import Agreement, compare
-from nbhelpers.measuring.proof import what_ran
-from nbhelpers.measuring.tensors import main_precision, tensors_in
-from nbhelpers.measuring.timing import Timing, measure
 from nbhelpers.paths import StrPath
 
 Row = dict[str, Any]
@@ -37,6 +29,9 @@ class Results:
     recorded: bool = False  # read from a file rather than measured by this process
     echo: bool = False  # print a line for each new row
     _unknown: dict[str, Any] = field(default_factory=dict)
+    _places: dict[Any, int] = field(default_factory=dict, init=False, compare=False)
+    _last: Row | None = field(default=None, init=False, compare=False)
+    _ids: set[int] = field(default_factory=set, init=False, compare=False)
 
     def run(
         self,
@@ -51,63 +46,38 @@ class Results:
         repetitions: int | None = None,
         **fields: Any,
     ) -> None:
-        """Time `fn(*inputs)`, check its output on several calls, find what ran, and add the row.
+        """Put `fn(*inputs)` through a `Trial` whose reference is the output `expected`.
 
         A wrong output is kept as a row and, if `strict`, raised. Where `fn` is a pipeline around a
-        model, `via=(model, *its_inputs)` says whose proof to take. `fields` go into the row.
+        model, `via=(model, *its_inputs)` says whose proof to take. `fields` go into the row, but
+        for `score` and `mismatch`, which are the trial's.
         """
-        self._require_live()
-        timing = measure(
-            fn, *inputs, seconds=seconds, repetitions=repetitions, batch=fields.get("batch")
-        )
-        agreement, checks = _worst_call(fn, inputs, timing, expected, tolerance)
-        proof = what_ran(*(via or (fn, *inputs)))
-        given, returned = tensors_in(inputs), tensors_in(timing.output)
-        device = proof.device or (returned[0].device.type if returned else "cpu")
-        copies = any(tensor.device.type != device for tensor in given + returned)
-        self.add(
-            {
-                "label": label,
-                "backend": proof.backend,
-                "precision": proof.precision or main_precision(returned) or main_precision(given),
-                "batch": timing.batch,
-                "scope": "with host copies" if copies else "on device",
-                "device": device,
-                "status": "ok" if agreement else "wrong",
-                "reason": None if agreement else repr(agreement),
-                "median_ms": timing.median_ms,
-                "mean_ms": timing.mean_ms,
-                "p99_ms": timing.p99_ms,
-                "spread": timing.spread,
-                "samples": len(timing.samples_ms),
-                "first_call_ms": timing.first_call_ms,
-                "per_second": timing.per_second,
-                "peak_mb": timing.peak_mb,
-                "clock": timing.clock,
-                "error": agreement.error if math.isfinite(agreement.error) else None,
-                "tolerance": agreement.tolerance,
-                "checks": checks,
-                "ran": repr(proof),
-                "engines": proof.engines,
-                "cuda_graph": proof.cuda_graph,
-                **fields,
-            }
-        )
-        if strict and not agreement:
-            raise WrongAnswer(f"{label}: {agreement!r}")
+        from nbhelpers.measuring.trial import Trial
+
+        settings = {"mismatch": fields.pop("mismatch", 0.0)}
+        settings |= {"score": fields.pop("score")} if callable(fields.get("score")) else {}
+        trial = Trial(self, None, *inputs, expected=expected, tolerance=tolerance, **settings)
+        timing: Any = {"seconds": seconds, "repetitions": repetitions}
+        trial.run(label, fn, *inputs, via=via, strict=strict, **timing, **fields)
 
     def add(self, row: Row) -> None:
         """Add a row. One with the same label, model, batch, scope and device is replaced."""
-        self._require_live()
-        row = {"model": self.model, **row}
+        self.require_live()
+        row = {"model": self.model} | {key: _plain(value) for key, value in row.items()}
         results_file.check_row(row)
-        same = [i for i, old in enumerate(self.rows) if _key(old) == _key(row)]
-        if same:
-            self.rows[same[0]] = row
-        else:
-            self.rows.append(row)
+        place = self._place(_key(row))
+        self.rows[place : place + 1] = [row]
+        self._last = self.rows[-1]
         if self.echo:
             print(summary(row))
+
+    def _place(self, key: tuple[Any, ...]) -> int:
+        """Return where a row with this key belongs. The index is made anew if `rows` was edited."""
+        place = self._places.get(key, len(self.rows))
+        edited = len(self._places) != len(self.rows) or self.rows[-1:] not in ([], [self._last])
+        if edited or any(_key(row) != key for row in self.rows[place : place + 1]):
+            self._places = {_key(row): index for index, row in enumerate(self.rows)}
+        return self._places.setdefault(key, len(self.rows))
 
     def select(self, **where: Any) -> list[Row]:
         """Return the rows whose fields have these values; a list allows any of its values."""
@@ -125,7 +95,9 @@ class Results:
     def speedup(self, row: Row, over: Row) -> float:
         """Return how many times faster `row` is than `over`; refuse an unfair comparison."""
         for one in (row, over):
-            if not any(one is own for own in self.rows):
+            if id(one) not in self._ids:
+                self._ids = set(map(id, self.rows))
+            if id(one) not in self._ids:
                 raise BadInput(f"{one['label']!r} is from other results, maybe another machine's.")
             if not passed(one):
                 raise BadInput(f"{one['label']!r} did not pass its check, so it has no speed-up.")
@@ -156,7 +128,7 @@ class Results:
             _unknown=content,
         )
 
-    def _require_live(self) -> None:
+    def require_live(self) -> None:
         if self.recorded:
             raise BadInput("Recorded results take no new rows. Start a new table with Results().")
 
@@ -164,20 +136,9 @@ class Results:
         return "\n".join(map(summary, self.rows)) or "Results with no rows"
 
 
-def _worst_call(
-    fn: Callable[..., Any],
-    inputs: tuple[Any, ...],
-    timing: Timing,
-    expected: Any,
-    tolerance: float | None,
-) -> tuple[Agreement, int]:
-    """Check the last timed call, then more while time allows: a race spoils only some calls."""
-    found = [compare(timing.output, expected, tolerance)]
-    last_start = time.perf_counter() + CHECK_SECONDS - timing.median_ms / 1000
-    with torch.no_grad():
-        while found[-1] and len(found) < MAX_CHECKS and time.perf_counter() < last_start:
-            found.append(compare(fn(*inputs), expected, tolerance))
-    return max(found, key=lambda agreement: agreement.error), len(found)
+def _plain(value: Any) -> Any:
+    """Turn a NumPy or PyTorch scalar into a Python one, which JSON can hold."""
+    return value.item() if getattr(value, "ndim", None) == 0 else value
 
 
 def passed(row: Row) -> bool:

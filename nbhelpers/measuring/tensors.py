@@ -15,7 +15,7 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
     if isinstance(value, torch.Tensor):
         return [value]
     if isinstance(value, np.ndarray):
-        native = np.require(value, value.dtype.newbyteorder("="), "CW")
+        native = np.require(value, value.dtype.newbyteorder("="), ["C", "W"])
         return [torch.from_numpy(native if min(native.strides, default=0) >= 0 else native.copy())]
     if isinstance(value, Mapping):
         value = list(value.values())
