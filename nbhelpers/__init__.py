@@ -3,59 +3,34 @@
 Names load on first use, so importing the package loads neither PyTorch nor TensorRT.
 """
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from nbhelpers.lazy import offer
 
-if TYPE_CHECKING:
-    from nbhelpers.benchmarking.run import benchmark
-    from nbhelpers.errors import NbhelpersError
-    from nbhelpers.lesson.start import setup
-    from nbhelpers.measuring.agreement import compare
-    from nbhelpers.measuring.results import Results
-    from nbhelpers.measuring.timing import measure
-    from nbhelpers.runtimes.build import build_engine
-    from nbhelpers.runtimes.export import export_onnx
-    from nbhelpers.runtimes.ort_runner import OrtRunner
-    from nbhelpers.runtimes.trt_runner import TrtRunner
-    from nbhelpers.speech.audio import load_audio
-    from nbhelpers.vision.images import load_image
-
-__all__ = [
-    "NbhelpersError",
-    "OrtRunner",
-    "Results",
-    "TrtRunner",
-    "benchmark",
-    "build_engine",
-    "compare",
-    "export_onnx",
-    "load_audio",
-    "load_image",
-    "measure",
-    "setup",
-]
-
-_HOMES = {
-    "NbhelpersError": "errors",
-    "OrtRunner": "runtimes.ort_runner",
-    "Results": "measuring.results",
-    "TrtRunner": "runtimes.trt_runner",
-    "benchmark": "benchmarking.run",
-    "build_engine": "runtimes.build",
-    "compare": "measuring.agreement",
-    "export_onnx": "runtimes.export",
-    "load_audio": "speech.audio",
-    "load_image": "vision.images",
-    "measure": "measuring.timing",
-    "setup": "lesson.start",
-}
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'nbhelpers' has no attribute {name!r}")
-    return getattr(import_module(f"nbhelpers.{_HOMES[name]}"), name)
-
-
-def __dir__() -> list[str]:
-    return list(__all__)
+__all__, __getattr__ = offer(
+    __name__,
+    {
+        "benchmarking.run": "benchmark recommend",
+        "errors": "NbhelpersError Unavailable",
+        "lesson.exercises": "check",
+        "lesson.start": "setup",
+        "loading": "in_groups read_ahead",
+        "measuring.accuracy": "in_whole_batches top1",
+        "measuring.agreement": "compare",
+        "measuring.complexity": "count",
+        "measuring.metrics": "Metric",
+        "measuring.proof": "what_ran",
+        "measuring.results": "Results failed_row passed",
+        "measuring.timing": "measure",
+        "measuring.trial": "Trial",
+        "runtimes.baselines": "best_torch_compile cast",
+        "runtimes.build": "build_engine",
+        "runtimes.cuda_graph": "CudaGraph",
+        "runtimes.export": "export_onnx export_program",
+        "runtimes.layers": "layer_table",
+        "runtimes.libraries": "edition import_tensorrt import_torch_tensorrt logger",
+        "runtimes.ort_runner": "OrtRunner has_provider",
+        "runtimes.quantize": "quantizable_nodes quantize_int8",
+        "runtimes.trt_runner": "TrtRunner",
+        "speech.audio": "load_audio",
+        "vision.images": "load_image",
+    },
+)

@@ -36,6 +36,9 @@ COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "top5": ("top-5 %", "{:.2f}".format),
     "drop": ("top-1 points lost", "{:.2f}".format),
     "wer": ("WER %", "{:.1f}".format),
+    "map": ("mAP %", "{:.1f}".format),
+    "saved_ms": ("ms as saved", three_figures),
+    "worst": ("worst case", str),
     "ran": ("what ran", str),
 }
 
@@ -86,8 +89,8 @@ def speedups(results: Results, rows: Sequence[Row], baseline: str | None) -> lis
 
 def grouped(rows: Sequence[Row]) -> list[Row]:
     """Put comparable rows together, and otherwise keep their order."""
-    groups = list(dict.fromkeys(map(group_of, rows)))
-    return sorted(rows, key=lambda row: groups.index(group_of(row)))
+    places = {group: place for place, group in enumerate(dict.fromkeys(map(group_of, rows)))}
+    return sorted(rows, key=lambda row: places[group_of(row)])
 
 
 def table(
@@ -102,8 +105,10 @@ def table(
     cells = {key: [str(row.get(key)) for row in rows] for key in (*varying, "batch")}
     cells["variant"] = [row["label"] for row in rows]
     ratios = speedups(results, rows, baseline)
-    for key in columns:
-        heading, form = COLUMNS.get(key, (key, str))
+    metrics = dict.fromkeys(name for row in rows for name in row.get("metrics", ()))
+    columns = [*columns, *(name for name in metrics if name not in columns)]
+    for key in sorted(columns, key=lambda key: key in ("ran", "note")):
+        heading, form = COLUMNS.get(key, (key, "{:.4g}".format if key in metrics else str))
         values = ratios if key == "speedup" else [row.get(key) for row in rows]
         if any(value is not None for value in values):
             cells[heading] = ["" if value is None else form(value) for value in values]
@@ -115,6 +120,22 @@ def table(
     notes = [provenance(results)]
     if rows and "scope" not in varying and rows[0].get("scope"):
         notes.append(f"Timing scope: {rows[0]['scope']}.")
+    for key, start in (("checked", "Checked on"), ("gate", "Gate:"), ("note", "")):
+        notes += [] if key in columns else _footnotes(rows, key, start)
     if "speed-up" in cells:
         notes.append(f"Speed-ups are over {baseline or 'the first row of each group'}.")
     return Table(pd.DataFrame(cells), " ".join(notes))
+
+
+def _footnotes(rows: Sequence[Row], key: str, start: str) -> list[str]:
+    """Give each distinct text once, with the labels of its rows unless it holds for most."""
+    labels: dict[str, list[str]] = {}
+    for row in rows:
+        if row.get(key):
+            labels.setdefault(str(row[key]), []).append(row["label"])
+    notes = []
+    for text, names in labels.items():
+        usual = key != "note" and 2 * len(names) > len(rows)
+        whose = "" if usual else f" ({', '.join(dict.fromkeys(names))})"
+        notes.append(f"{'' if text.startswith('UNCHECKED') else start} {text}{whose}.".strip())
+    return notes
