@@ -1,5 +1,12 @@
 """From an ONNX file to a TensorRT plan."""
 
+import signal
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from nbhelpers import machine
@@ -7,6 +14,8 @@ from nbhelpers.errors import BadInput, BuildFailed, Unavailable
 from nbhelpers.paths import StrPath
 from nbhelpers.progress import progress
 from nbhelpers.runtimes import cache, libraries, profiles
+from nbhelpers.runtimes import workarounds as mends
+from nbhelpers.runtimes.advice import cure
 from nbhelpers.runtimes.onnx_file import OnnxFile
 from nbhelpers.runtimes.plan import Plan
 
@@ -17,26 +26,29 @@ def build_engine(
     *,
     workspace_mb: int | None = None,
     tf32: bool = True,
+    workarounds: bool = True,
 ) -> Plan:
     """Build a plan, or take it from the cache. Its precision is that of the graph.
 
-    `shapes` maps each input with a dynamic axis to its (min, opt, max) shapes. `workspace_mb`
-    limits a layer's scratch memory. `tf32=False` asks for FP32 products in full FP32, which
-    TensorRT-RTX 1.4 has been seen to ignore for convolutions.
+    `shapes` maps each input with a dynamic axis to its (min, opt, max) shapes; for an input whose
+    values set a shape, it gives those values. `workspace_mb` limits a layer's scratch memory.
+    `tf32=False` asks for FP32 products in full FP32, which TensorRT-RTX 1.4 has been seen to
+    ignore for convolutions. `workarounds=False` builds the graph as it is, known faults and all.
     """
     if workspace_mb is not None and workspace_mb <= 0:
         raise BadInput(f"workspace_mb must be positive, not {workspace_mb}.")
     model, ranges = OnnxFile(onnx_path), profiles.tidy(shapes)
-    gpu = machine.gpu()
+    gpu, revision = machine.gpu(), mends.REVISION * (workarounds and mends.enabled())
+    options = {"workspace_mb": workspace_mb, "tf32": tf32, "workarounds": revision}
     recipe = {
         "tensorrt": libraries.edition(),
         "gpu": gpu and "{} (compute capability {})".format(*gpu),
         "precision": model.precision,
         "model_sha256": model.fingerprint(),
         "shapes": ranges,
-        "options": {"workspace_mb": workspace_mb, "tf32": tf32},
+        "options": options,
     }
-    return cache.get_or_build(recipe, model.path, lambda: _build(model, ranges, workspace_mb, tf32))
+    return cache.get_or_build(recipe, model.path, partial(_build, model, ranges, options))
 
 
 def new_network() -> tuple[Any, Any]:
@@ -44,7 +56,8 @@ def new_network() -> tuple[Any, Any]:
     trt = libraries.import_tensorrt()
     if not libraries.is_rtx():
         libraries.require_gpu("Standard TensorRT's builder")
-    libraries.last_errors()  # forget those of earlier work
+    for kind in ("error", "warning"):  # forget those of earlier work
+        libraries.take_logged(kind)
     try:
         builder = trt.Builder(libraries.logger())
     except TypeError:  # how the bindings report a null builder
@@ -53,50 +66,71 @@ def new_network() -> tuple[Any, Any]:
     return builder, builder.create_network(flags)
 
 
-def _build(model: OnnxFile, ranges: profiles.Ranges, workspace_mb: int | None, tf32: bool) -> bytes:
+def _build(
+    model: OnnxFile, ranges: profiles.Ranges, options: dict[str, Any]
+) -> tuple[bytes, dict[str, Any]]:
     trt = libraries.import_tensorrt()
     builder, network = new_network()
     parser = trt.OnnxParser(network, libraries.logger())
-    if not parser.parse_from_file(str(model.path)):
-        raise BuildFailed(_parse_failure(model, parser))
-    inputs = [network.get_input(index) for index in range(network.num_inputs)]
-    for tensor in inputs:
-        if tensor.is_shape_tensor:
-            raise BadInput(
-                f"The values of input {tensor.name!r} set a shape, which is not supported. "
-                "Make it a constant, or take the size from another input's shape."
-            )
-    profiles.check_against(ranges, {tensor.name: tuple(tensor.shape) for tensor in inputs})
+    with tempfile.TemporaryDirectory() as folder:
+        path, made = (
+            mends.apply(model.path, Path(folder)) if options["workarounds"] else (model.path, [])
+        )
+        if not parser.parse_from_file(str(path)):
+            raise BuildFailed(_failure(model, "parse", _parser_errors(model, parser)))
+        config = _configure(builder, network, ranges, options)
+        with progress(None, f"Building {model.path.name}", unit=" steps") as bar:
+            config.progress_monitor = monitor = _monitor(trt, bar)
+            with _stopped_by_ctrl_c(monitor):
+                data = libraries.build_serialized(builder, network, config)
+    if data is None:
+        raise BuildFailed(_failure(model, "build", libraries.last_errors()))
+    return data, {"workarounds": made, "warnings": libraries.take_logged("warning")}
 
+
+def _configure(builder: Any, network: Any, ranges: profiles.Ranges, options: dict[str, Any]) -> Any:
+    trt = libraries.import_tensorrt()
+    inputs = [network.get_input(index) for index in range(network.num_inputs)]
+    by_value = {tensor.name for tensor in inputs if tensor.is_shape_tensor}
+    for name in by_value - ranges.keys():
+        raise BadInput(
+            f"The values of input {name!r} set a shape, so they need a (min, opt, max) range, "
+            f"such as shapes={{{name!r}: ((1,), (4,), (8,))}}."
+        )
+    profiles.check_against(
+        {name: limits for name, limits in ranges.items() if name not in by_value},
+        {tensor.name: tuple(tensor.shape) for tensor in inputs if tensor.name not in by_value},
+    )
     config = builder.create_builder_config()
     config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED  # for the layer table
-    if workspace_mb:
-        config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, workspace_mb << 20)
-    if not tf32:
+    if options["workspace_mb"]:
+        config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, options["workspace_mb"] << 20)
+    if not options["tf32"]:
         config.clear_flag(trt.BuilderFlag.TF32)
     if ranges:
         profile = builder.create_optimization_profile()
         for name, limits in ranges.items():
-            profile.set_shape(name, *limits)
+            (profile.set_shape_input if name in by_value else profile.set_shape)(name, *limits)
         config.add_optimization_profile(profile)
-
-    with progress(None, f"Building {model.path.name}", unit=" steps") as bar:
-        config.progress_monitor = monitor = _monitor(trt, bar)
-        data = libraries.build_serialized(builder, network, config)
-    if monitor.interrupted:
-        raise KeyboardInterrupt
-    if data is None:
-        raise BuildFailed(
-            f"{libraries.edition()} could not build {model.path.name}: {libraries.last_errors()}"
-        )
-    return data
+    return config
 
 
-def _parse_failure(model: OnnxFile, parser: Any) -> str:
+def _failure(model: OnnxFile, step: str, details: str) -> str:
+    start, nodes = (
+        f"{libraries.edition()} could not {step} {model.path.name}",
+        model.model.graph.node,
+    )
+    if libraries.is_rtx():  # its own account of these is an internal error
+        for node in (node for node in nodes if node.op_type in ("NonMaxSuppression", "NonZero")):
+            return f"{start}: node {node.name!r} ({node.op_type}).{cure(node.op_type)}"
+    return f"{start}: {details}{cure(details) or cure('float64' * (model.precision == 'fp64'))}"
+
+
+def _parser_errors(model: OnnxFile, parser: Any) -> str:
     """List the parser's errors, and every operator that it does not know, with their nodes."""
     errors = [parser.get_error(index) for index in range(parser.num_errors)]
     lines = [
-        f"node {e.node_name()!r} ({e.node_operator()}): {e.code().name}, {e.desc()}"
+        f"node {e.node_name()!r} ({e.node_operator()}): {e.code().name}, {libraries.tidy(e.desc())}"
         for e in errors[:3]
     ]
     unknown = {
@@ -105,12 +139,25 @@ def _parse_failure(model: OnnxFile, parser: Any) -> str:
         if not parser.supports_operator(node.op_type)
     }
     lines += [f"{node}: TensorRT has no such operator" for node in unknown.values()]
-    details = "\n  ".join(lines or [libraries.last_errors()])
-    return f"{libraries.edition()} could not parse {model.path.name}:\n  {details}"
+    return "\n  " + "\n  ".join(lines or [libraries.last_errors()])
+
+
+@contextmanager
+def _stopped_by_ctrl_c(monitor: Any) -> Iterator[None]:
+    """Turn Ctrl-C into a flag. Raised inside one of TensorRT's callbacks, it would be lost."""
+    main = threading.current_thread() is threading.main_thread()
+    before = main and signal.signal(signal.SIGINT, lambda *_: setattr(monitor, "interrupted", True))
+    try:
+        yield
+    finally:
+        if main:
+            signal.signal(signal.SIGINT, before)
+    if monitor.interrupted:
+        raise KeyboardInterrupt
 
 
 def _monitor(trt: Any, bar: Any) -> Any:
-    """Return a progress monitor that moves `bar`, and lets Ctrl-C stop the build."""
+    """Return a progress monitor that moves `bar`, and can stop the build."""
 
     class Monitor(trt.IProgressMonitor):
         interrupted = False

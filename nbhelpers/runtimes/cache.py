@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import time
 import warnings
 from collections.abc import Callable
@@ -16,6 +17,7 @@ from nbhelpers.errors import BadInput
 from nbhelpers.paths import cache_folder
 from nbhelpers.runtimes.plan import Plan, metadata_path, read_metadata
 
+MAX_GB = 10  # NBHELPERS_CACHE_GB sets another cap
 # What a plan depends on, and how a change in it is reported.
 CHANGES = {
     "tensorrt": "the TensorRT version changed",
@@ -27,7 +29,9 @@ CHANGES = {
 }
 
 
-def get_or_build(recipe: dict[str, Any], source: Path, build: Callable[[], bytes]) -> Plan:
+def get_or_build(
+    recipe: dict[str, Any], source: Path, build: Callable[[], tuple[bytes, dict[str, Any]]]
+) -> Plan:
     """Return the cached plan for `recipe`, or build and store it. Other builders of it wait."""
     key = hashlib.sha256(json.dumps(recipe, sort_keys=True).encode()).hexdigest()[:32]
     path = cache_folder("engines", f"{key}.plan")
@@ -36,6 +40,8 @@ def get_or_build(recipe: dict[str, Any], source: Path, build: Callable[[], bytes
             path.parent.mkdir(parents=True, exist_ok=True)
             stack.enter_context(FileLock(path.with_suffix(".lock")))
         if metadata_path(path).exists():  # written last, so it marks a finished entry
+            with suppress(OSError):
+                os.utime(path)  # it has been used
             with suppress(BadInput):
                 return replace(Plan.load(path), cached=True, reason="taken from the cache")
             why = "the cached plan was damaged"
@@ -43,12 +49,13 @@ def get_or_build(recipe: dict[str, Any], source: Path, build: Callable[[], bytes
             why = _what_changed(recipe, source.name)
 
         started = time.perf_counter()
-        data = build()
+        data, facts = build()
         seconds = time.perf_counter() - started
         metadata = {**recipe, "source": source.name, "build_s": seconds, "created": time.time()}
-        plan = Plan(data, metadata, reason=f"built in {seconds:.1f} s because {why}")
+        plan = Plan(data, metadata | facts, reason=f"built in {seconds:.1f} s because {why}")
         try:
             plan.save(path)
+            _trim(path)
         except OSError as error:
             warnings.warn(f"The plan was built but could not be cached: {error}", stacklevel=3)
         return plan
@@ -72,9 +79,27 @@ def clear() -> int:
             metadata_path(path).unlink(missing_ok=True)
             path.unlink(missing_ok=True)
             removed += 1
-    for leftover in folder.glob(".*.partial"):
+    for leftover in (*folder.glob(".*.partial"), *folder.glob("*.kernels")):
         leftover.unlink(missing_ok=True)
     return removed
+
+
+def _trim(newest: Path) -> None:
+    """Delete the plans and kernels that were used longest ago, until the rest are under the cap."""
+    try:
+        room = 1e9 * float(os.environ.get("NBHELPERS_CACHE_GB") or MAX_GB)
+    except ValueError:
+        raise BadInput("NBHELPERS_CACHE_GB must be a number of gigabytes.") from None
+    found = []
+    for path in (*newest.parent.glob("*.plan"), *newest.parent.glob("*.kernels")):
+        with suppress(FileNotFoundError):  # another process may be trimming too
+            found.append((path.stat().st_mtime, path.stat().st_size, path))
+    for _, size, path in sorted(found, reverse=True):
+        room -= size
+        if room < 0 and path != newest:
+            with suppress(Timeout), FileLock(path.with_suffix(".lock"), timeout=0):
+                metadata_path(path).unlink(missing_ok=True)
+                path.unlink(missing_ok=True)
 
 
 def _what_changed(recipe: dict[str, Any], source: str) -> str:

@@ -7,11 +7,17 @@ a GPU and compiles kernels when an execution context is made.
 import ctypes
 import importlib
 import logging
+import re
 import sys
+import threading
 import warnings
+from collections import deque
+from contextlib import suppress
 from functools import cache
 from importlib.util import find_spec
 from typing import Any
+
+from packaging.version import Version
 
 from nbhelpers import machine
 from nbhelpers.errors import Unavailable, brief
@@ -19,6 +25,10 @@ from nbhelpers.paths import cache_folder, write_whole
 from nbhelpers.progress import quietly
 
 INSTALL = "make install TENSORRT=rtx"
+_LOGGED: dict[str, deque[tuple[int, str]]] = {
+    kind: deque(maxlen=100) for kind in ("error", "warning")
+}
+_LOGGING, _BUILDING = threading.RLock(), threading.Lock()
 
 
 @cache
@@ -61,8 +71,9 @@ def require_gpu(what: str) -> None:
         raise Unavailable(f"{what} needs an NVIDIA GPU, and {reason}. Run: nbhelpers doctor")
 
 
-def is_rtx() -> bool:
-    return bool(import_tensorrt().__name__ == "tensorrt_rtx")
+def is_rtx(at_least: str = "0") -> bool:
+    trt = import_tensorrt()
+    return bool(trt.__name__ == "tensorrt_rtx" and Version(trt.__version__) >= Version(at_least))
 
 
 def edition() -> str:
@@ -72,17 +83,15 @@ def edition() -> str:
 
 @cache
 def logger() -> Any:
-    """Return the process's logger. It keeps errors for `last_errors`, and prints nothing."""
+    """Return the process's logger. It keeps errors and warnings to be read, and prints nothing."""
     trt = import_tensorrt()
 
     class Collector(trt.ILogger):  # type: ignore[name-defined]
-        def __init__(self) -> None:
-            trt.ILogger.__init__(self)
-            self.errors: list[str] = []
-
         def log(self, severity: Any, message: str) -> None:
-            if int(severity) <= int(trt.ILogger.ERROR):
-                self.errors = [*self.errors[-4:], message.strip()]
+            if int(severity) <= int(trt.ILogger.WARNING):
+                kind = "warning" if int(severity) == int(trt.ILogger.WARNING) else "error"
+                with _LOGGING:
+                    _LOGGED[kind].append((threading.get_ident(), message.strip()))
 
     collector = Collector()
     # TensorRT keeps a bare pointer to its first logger, so this one must outlive Python's exit.
@@ -90,10 +99,26 @@ def logger() -> Any:
     return collector
 
 
+def take_logged(kind: str) -> list[str]:
+    """Return, and forget, each recent "error" or "warning" that is not another thread's."""
+    others = {thread.ident for thread in threading.enumerate()} - {threading.get_ident()}
+    with _LOGGING:
+        entries = list(_LOGGED[kind])
+        _LOGGED[kind].clear()
+        _LOGGED[kind].extend(entry for entry in entries if entry[0] in others)
+    return list(dict.fromkeys(message for thread, message in entries if thread not in others))
+
+
 def last_errors() -> str:
     """Return, and forget, the errors that TensorRT has logged lately."""
-    errors, logger().errors = logger().errors, []
-    return " ".join(dict.fromkeys(errors)) or "TensorRT gave no reason."
+    return tidy("\n".join(take_logged("error")[:8])) or "TensorRT gave no reason."
+
+
+def tidy(messages: str) -> str:
+    """Drop TensorRT's own source lines, and its complaint that a laptop has no driver."""
+    lines = re.sub(r" In \w+ at /\S+?:\d+", "", messages).splitlines()
+    kept = [line for line in lines if machine.gpu() or "catchCudaError" not in line]
+    return " ".join(kept or lines)
 
 
 def target_this_gpu(config: Any) -> None:
@@ -109,35 +134,41 @@ def build_serialized(builder: Any, network: Any, config: Any) -> bytes | None:
     if is_rtx():
         plan = builder.build_serialized_network(network, config)
     else:
-        path = cache_folder("timings", f"{edition()} {machine.gpu()}.bin")
-        timings = config.create_timing_cache(path.read_bytes() if path.exists() else b"")
-        config.set_timing_cache(timings, ignore_mismatch=False)
-        plan = builder.build_serialized_network(network, config)
-        write_whole(path, bytes(timings.serialize()))
+        with _BUILDING:  # two builds at once would spoil each other's timings
+            path = cache_folder("timings", f"{edition()} {machine.gpu()}.bin")
+            timings = config.create_timing_cache(path.read_bytes() if path.exists() else b"")
+            timings = timings or config.create_timing_cache(b"")
+            config.set_timing_cache(timings, ignore_mismatch=False)
+            plan = builder.build_serialized_network(network, config)
+            with suppress(OSError):  # a cache may be read-only
+                write_whole(path, bytes(timings.serialize()))
     return None if plan is None else bytes(plan)
 
 
-class ContextMaker:
-    """Makes execution contexts for one engine. Under TensorRT-RTX they share compiled kernels."""
+def context_arguments(engine: Any, specialize: bool) -> tuple[list[Any], Any]:
+    """Return the arguments that make a context, and the cache of its kernels if there is one."""
+    if not is_rtx():
+        return [], None
+    strategies = import_tensorrt().DynamicShapesKernelSpecializationStrategy
+    config = engine.create_runtime_config()
+    # The default, LAZY, swaps kernels in the background while they are being timed.
+    strategy = strategies.EAGER if specialize else strategies.NONE
+    config.dynamic_shapes_kernel_specialization_strategy = strategy
+    kernels = config.create_runtime_cache()
+    config.set_runtime_cache(kernels)
+    return [config], kernels
 
-    def __init__(self, engine: Any, specialize: bool) -> None:
-        self._engine = engine
-        self._arguments = []
-        if is_rtx():
-            strategies = import_tensorrt().DynamicShapesKernelSpecializationStrategy
-            config = engine.create_runtime_config()
-            # The default, LAZY, swaps kernels in the background while they are being timed.
-            strategy = strategies.EAGER if specialize else strategies.NONE
-            config.dynamic_shapes_kernel_specialization_strategy = strategy
-            self._kernels = config.create_runtime_cache()
-            config.set_runtime_cache(self._kernels)
-            self._arguments.append(config)
 
-    def __call__(self) -> Any:
-        context = self._engine.create_execution_context(*self._arguments)
-        if context is None:
-            raise Unavailable(f"{edition()} could not start this engine: {last_errors()}")
-        return context
+def new_context(engine: Any, arguments: list[Any]) -> Any:
+    context = engine.create_execution_context(*arguments)
+    if context is None:
+        raise Unavailable(f"{edition()} could not start this engine: {last_errors()}")
+    return context
+
+
+def may_capture(context: Any, stream: int) -> bool:
+    """Say whether a CUDA graph is worth trying. Only TensorRT-RTX can be asked beforehand."""
+    return not is_rtx() or bool(context.is_stream_capturable(stream))
 
 
 def read_plan_header(data: bytes) -> tuple[int, str] | None:

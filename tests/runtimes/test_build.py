@@ -37,7 +37,7 @@ def test_a_plan_from_elsewhere_is_not_reused(dense_onnx, key, said):
     built = build_engine(path, SHAPES)
     cache.clear()
     recipe = {name: built.metadata[name] for name in cache.CHANGES} | {key: "another"}
-    cache.get_or_build(recipe, path, lambda: built.data)
+    cache.get_or_build(recipe, path, lambda: (built.data, {}))
     assert f"{said} changed" in build_engine(path, SHAPES).reason
 
 
