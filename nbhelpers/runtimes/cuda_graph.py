@@ -1,5 +1,6 @@
 """Replaying a callable's kernels with one launch."""
 
+import threading
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -9,6 +10,8 @@ import torch
 from nbhelpers.errors import BadInput
 from nbhelpers.measuring.proof import Proof, what_ran
 from nbhelpers.measuring.tensors import tensors_in
+
+_CAPTURING = threading.RLock()  # a capture waits for the whole card, which would end any other
 
 
 class CudaGraph:
@@ -27,7 +30,9 @@ class CudaGraph:
             self._inputs = [example.clone() for example in examples]
             for _ in range(2):  # compilation and allocation must be over before the capture
                 fn(*self._inputs)
-            with torch.cuda.graph(self._graph, capture_error_mode="thread_local"):
+            # PyTorch deals streams from a pool, and other threads' come from the ordinary one.
+            stream = torch.cuda.Stream(priority=-1)
+            with _CAPTURING, torch.cuda.graph(self._graph, None, stream, "thread_local"):
                 self._outputs = tensors_in(fn(*self._inputs))
 
     def __call__(self, *inputs: torch.Tensor) -> Any:

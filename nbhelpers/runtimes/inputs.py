@@ -15,12 +15,18 @@ UNLIMITED = 2**63 - 1
 
 @dataclass(frozen=True)
 class InputSpec:
-    """One input's name, type, and smallest and largest shape."""
+    """One input's name, type, and smallest and largest shape.
+
+    Where its `values` set a shape they have a range too, and it stays in host memory. `axes` names
+    the axes, so that one that several inputs share can be checked.
+    """
 
     name: str
     dtype: torch.dtype
     low: tuple[int, ...]
     high: tuple[int, ...]
+    values: tuple[tuple[int, ...], tuple[int, ...]] | None = None
+    axes: tuple[str, ...] = ()
 
     def admit(self, value: Any, device: torch.device) -> torch.Tensor:
         """Return `value` as a contiguous tensor of this type on `device`, or say why it is not."""
@@ -36,6 +42,11 @@ class InputSpec:
             raise BadInput(f"Input {self.name!r} has shape {shape}, but must be {self.allowed}.")
         if value.dtype != self.dtype:
             self._check_conversion(value)
+        if self.values:
+            device, numbers = torch.device("cpu"), value.flatten().tolist()
+            if not all(a <= n <= b for a, b, n in zip(*self.values, numbers, strict=True)):
+                limits = "from {} to {}".format(*map(list, self.values))
+                raise BadInput(f"Input {self.name!r} holds {numbers}, but must be {limits}.")
         if value.dtype != self.dtype or value.device != device:
             value = value.to(device).to(self.dtype)
         return (value.detach() if value.requires_grad else value).contiguous()
@@ -83,4 +94,11 @@ def admit_all(
                 f"{len(args)} by position and {list(kwargs)} by name."
             )
         args = [*args, *(kwargs[name] for name in rest)]
-    return [spec.admit(value, device) for spec, value in zip(specs, args, strict=True)]
+    tensors = [spec.admit(value, device) for spec, value in zip(specs, args, strict=True)]
+    shared: dict[str, tuple[int, str]] = {}
+    for spec, tensor in zip(specs, tensors, strict=True) if specs[1:] else ():
+        for axis, (label, size) in enumerate(zip(spec.axes, tensor.shape, strict=False)):
+            here = f"axis {axis} of {spec.name!r} is {size}"
+            if label and shared.setdefault(label, (size, here))[0] != size:
+                raise BadInput(f"The input shapes do not fit: {here}, but {shared[label][1]}.")
+    return tensors

@@ -2,16 +2,18 @@
 
 import contextlib
 import io
+import re
 from typing import Any
 
 import onnx
 import onnxruntime
 import torch
 
-from nbhelpers.errors import BadInput, BuildFailed, Unavailable, brief
+from nbhelpers.errors import BadInput, BuildFailed, Unavailable
 from nbhelpers.measuring.proof import Proof
 from nbhelpers.paths import StrPath
 from nbhelpers.runtimes import libraries
+from nbhelpers.runtimes.advice import cure, explain
 from nbhelpers.runtimes.inputs import UNLIMITED, InputSpec, admit_all
 from nbhelpers.runtimes.onnx_file import OnnxFile
 
@@ -61,6 +63,8 @@ class OrtRunner:
 
     def what_ran(self, *inputs: Any) -> Proof:
         provider = self.session.get_providers()[0]
+        if self.device.type == "cpu" and self.precision == "fp16":
+            provider += ", which computes in FP32 what it is given in FP16"
         return Proof("onnxruntime", provider, self.device.type, self.precision)
 
 
@@ -79,6 +83,10 @@ def _open(model: OnnxFile, provider: str) -> Any:
         onnxruntime.set_default_logger_severity(3)
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
+    recurrent = any(node.op_type in ("GRU", "LSTM", "RNN") for node in model.model.graph.node)
+    if recurrent and model.precision == "fp16":
+        # At its highest level, ONNX Runtime's optimiser crashes the process on this graph.
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
     # Idle workers that spin would slow whatever is timed next.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     try:
@@ -87,7 +95,10 @@ def _open(model: OnnxFile, provider: str) -> Any:
                 model.path, options, providers=[(name, settings) for name in wanted]
             )
     except Exception as error:  # ONNX Runtime's errors share no base class
-        raise BuildFailed(f"ONNX Runtime cannot load {model.path.name}. {brief(error)}") from error
+        wide = cure("float64") if model.precision == "fp64" else ""
+        raise BuildFailed(
+            f"ONNX Runtime cannot load {model.path.name}. {explain(error)}{wide}"
+        ) from error
     session.disable_fallback()
     if session.get_providers()[0] != wanted[0]:
         raise Unavailable(
@@ -104,4 +115,6 @@ def input_spec(value: onnx.ValueInfoProto) -> InputSpec:
         raise BadInput(f"Input {value.name!r} is not a tensor of numbers, which is not supported.")
     sizes = [max(dim.dim_value, 0) for dim in described.shape.dim]
     low, high = tuple(size or 1 for size in sizes), tuple(size or UNLIMITED for size in sizes)
-    return InputSpec(value.name, dtype, low, high)
+    # Only the tracer's own names, such as s31, are known to mean that two axes are one.
+    names = [re.fullmatch(r"s\d+", dim.dim_param) for dim in described.shape.dim]
+    return InputSpec(value.name, dtype, low, high, axes=tuple(n[0] if n else "" for n in names))

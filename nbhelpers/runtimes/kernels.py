@@ -1,0 +1,51 @@
+"""TensorRT-RTX's compiled kernels, kept between processes."""
+
+import hashlib
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from nbhelpers.paths import cache_folder, write_whole
+from nbhelpers.runtimes import libraries
+
+
+class Kernels:
+    """Makes execution contexts for one engine. Under TensorRT-RTX they share compiled kernels.
+
+    The file starts with a hash of the plan, the card and the kernels. TensorRT never sees one
+    that is damaged, or that was made for anything else.
+    """
+
+    def __init__(self, engine: Any, plan: bytes, specialize: bool) -> None:
+        self._engine, self._kept = engine, b""
+        self._arguments, self._cache = libraries.context_arguments(engine, specialize)
+        self._owner = hashlib.sha256(plan).digest() + torch.cuda.get_device_name().encode()
+        name = hashlib.sha256(self._owner + bytes([specialize])).hexdigest()[:32]
+        self.path = cache_folder("engines", f"{name}.kernels")
+        with suppress(OSError):
+            content = self.path.read_bytes()
+            if self._cache is not None and content == self._sealed(content[32:]):
+                self._cache.deserialize(content[32:])
+                self._kept = content[:32]
+                self.path.touch()
+        self.loaded = bool(self._kept)
+        libraries.last_errors()
+
+    def __call__(self) -> Any:
+        return libraries.new_context(self._engine, self._arguments)
+
+    def save(self, path: Path | None = None) -> None:
+        """Write the kernels so far: to `path`, or to the cache if there are new ones."""
+        if self._cache is not None:
+            content = self._sealed(bytes(self._cache.serialize()))
+            if path:
+                write_whole(path, content)
+            elif content[:32] != self._kept:
+                with suppress(OSError):  # a cache may be read-only
+                    write_whole(self.path, content)
+                self._kept = content[:32]
+
+    def _sealed(self, kernels: bytes) -> bytes:
+        return hashlib.sha256(self._owner + kernels).digest() + kernels
