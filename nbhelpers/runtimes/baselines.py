@@ -3,22 +3,58 @@
 import copy
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any
 
 import torch
 import torch._inductor.config
 
+from nbhelpers.measuring.tensors import DTYPES, main_precision
 from nbhelpers.measuring.timing import measure
 from nbhelpers.progress import quietly
 from nbhelpers.runtimes.cuda_graph import CudaGraph
 
 
-def cast(model: torch.nn.Module, dtype: torch.dtype, channels_last: bool = False) -> Any:
+def cast(
+    model: torch.nn.Module,
+    dtype: torch.dtype,
+    channels_last: bool = False,
+    device: str | None = None,
+) -> Any:
     """Return a copy of `model` in `dtype`, with its 2-D convolutions channels-last if asked."""
-    model = copy.deepcopy(model).to(dtype).eval().requires_grad_(False)
+    main = DTYPES.get(main_precision(model.parameters()) or "fp32", torch.float64)
+    with quietly():
+        model = copy.deepcopy(model).to(device, dtype).requires_grad_(False)
+    with suppress(NotImplementedError):  # an exported module has only one mode
+        model.eval()
+    for module in model.modules():
+        module.training = False
+        if isinstance(module, torch.fx.GraphModule):
+            _retarget(module, {main: dtype}, device)
     if channels_last:
         torch.nn.utils.convert_conv2d_weight_memory_format(model, torch.channels_last)
     return model
+
+
+def _retarget(module: Any, types: dict[torch.dtype, torch.dtype], device: str | None) -> None:
+    """Change the types and devices that tracing wrote into an exported module's steps."""
+
+    def moved(value: Any) -> Any:
+        if isinstance(value, torch.device):
+            return torch.device(device or value)
+        return types.get(value, value) if isinstance(value, torch.dtype) else value
+
+    for node in list(module.graph.nodes):
+        if node.target is torch.ops.aten._assert_tensor_metadata.default:
+            module.graph.erase_node(node)
+        elif isinstance(node.target, torch._ops.OpOverload):
+            node.args, node.kwargs = torch.fx.node.map_aggregate((node.args, node.kwargs), moved)
+        elif node.op == "get_attr":  # a tensor that is no buffer, which `to` does not reach
+            path, _, name = node.target.rpartition(".")
+            owner = module.get_submodule(path)
+            if torch.is_tensor(constant := vars(owner).get(name)):
+                setattr(owner, name, constant.to(device, moved(constant.dtype)))
+    module.recompile()
 
 
 def best_torch_compile(model: torch.nn.Module, *examples: torch.Tensor) -> Callable[..., Any]:

@@ -1,95 +1,35 @@
-"""From a PyTorch module to a graph: `torch.export`, and ONNX."""
+"""From a PyTorch module to a graph that is right over its whole range, or is refused."""
 
-import contextlib
-import inspect
-import io
+import copy
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from nbhelpers.errors import BadInput, BuildFailed, brief
-from nbhelpers.measuring.tensors import tensors_in
+from nbhelpers.errors import BuildFailed
 from nbhelpers.paths import StrPath
 from nbhelpers.progress import quietly
-from nbhelpers.runtimes import profiles
+from nbhelpers.runtimes import profiles, sizes, tracing, workarounds
+from nbhelpers.runtimes.advice import explain
+from nbhelpers.runtimes.baselines import cast
+from nbhelpers.runtimes.calls import Flat, Inputs, name_inputs
+from nbhelpers.runtimes.ort_runner import OrtRunner
 
+__all__ = ["Flat", "Inputs", "export_onnx", "export_program", "name_inputs"]
 OPSET = 20  # the newest that TensorRT 10.0 reads
-Inputs = torch.Tensor | Sequence[torch.Tensor] | Mapping[str, torch.Tensor]
-
-
-def name_inputs(model: torch.nn.Module, inputs: Inputs) -> dict[str, torch.Tensor]:
-    """Name each input after its key, or after the argument of `forward` that takes it."""
-    if isinstance(inputs, Mapping):
-        named = dict(inputs)
-    else:
-        values: list[Any] = list(inputs) if isinstance(inputs, list | tuple) else [inputs]
-        arguments = inspect.signature(model.forward).parameters.values()
-        names = [a.name for a in arguments if a.kind is a.POSITIONAL_OR_KEYWORD]
-        names += [f"input_{position}" for position in range(len(names), len(values))]
-        named = dict(zip(names, values, strict=False))
-    if not named:
-        raise BadInput("At least one example input is needed.")
-    for name, value in named.items():
-        if not isinstance(value, torch.Tensor):
-            raise BadInput(
-                f"Input {name!r} is a {type(value).__name__}, and only tensors can be inputs. "
-                "Fix other arguments inside a small wrapper module."
-            )
-    return named
-
-
-class Flat(torch.nn.Module):
-    """Any model in an engine's form: tensors in by position, a tensor or a flat tuple out."""
-
-    def __init__(self, model: torch.nn.Module, inputs: Inputs) -> None:
-        super().__init__()
-        self.model = model
-        self.keywords = list(inputs) if isinstance(inputs, Mapping) else None
-        self.training = model.training
-
-    def forward(self, *inputs: torch.Tensor) -> Any:
-        if self.keywords:
-            outputs = tensors_in(self.model(**dict(zip(self.keywords, inputs, strict=True))))
-        else:
-            outputs = tensors_in(self.model(*inputs))
-        if not outputs:
-            raise BadInput("The model must return a tensor, or a tuple, list or dict of tensors.")
-        return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
 
 def export_program(
     model: torch.nn.Module, inputs: Inputs, shapes: profiles.Shapes | None = None
 ) -> torch.export.ExportedProgram:
     """Trace `model`, with each axis dynamic whose min and max in `shapes` differ."""
-    if any(module.training for module in model.modules()):
-        raise BadInput("The model is in training mode. Call model.eval() before exporting it.")
-    named, ranges = name_inputs(model, inputs), profiles.tidy(shapes)
-    examples, dynamic = [], []
-    declared = {name: list(tensor.shape) for name, tensor in named.items()}
-    for name, tensor in named.items():
-        axes = {}
-        limits = zip(*ranges.get(name, ()), strict=True)
-        for axis, (low, best, high) in zip(range(tensor.ndim), limits, strict=False):
-            if low != high:
-                declared[name][axis] = -1
-                axes[axis] = torch.export.Dim.DYNAMIC(min=low, max=high)
-                # Trace at the opt size, but never at 1, which the tracer takes for a constant.
-                picks = torch.arange(max(best, 2), device=tensor.device) % tensor.shape[axis]
-                tensor = tensor.index_select(axis, picks)
-        examples.append(tensor.clone())  # one tensor given twice would become one input
-        dynamic.append(axes or None)
-    profiles.check_against(ranges, declared)
-    try:
-        # A failed trace prints its whole partial graph.
-        with quietly(), torch.no_grad(), contextlib.redirect_stderr(io.StringIO()):
-            return torch.export.export(
-                Flat(model, inputs), tuple(examples), dynamic_shapes=(tuple(dynamic),)
-            )
-    except Exception as error:
-        raise BuildFailed(f"torch.export could not trace the model. {brief(error)}") from error
+    model, ranges = tracing.runnable(model), profiles.tidy(shapes)
+    program, _ = tracing.trace(model, inputs, ranges)
+    _check_range(model, inputs, ranges, program, lambda: _on_cpu(tracing.runnable(program)))
+    return program
 
 
 def export_onnx(
@@ -97,36 +37,112 @@ def export_onnx(
 ) -> Path:
     """Write `model` as ONNX, in the precision that it has, and return the path.
 
-    `inputs` is an example: a tensor, a tuple, or a dict of keyword arguments. Give the same
-    `shapes` here and to `build_engine`. The same model always gives the same bytes.
+    `inputs` is an example: a tensor, a tuple, or a dict of keyword arguments. Those that are not
+    tensors become constants. Give the same `shapes` here and to `build_engine`. The same model
+    always gives the same bytes.
     """
-    program = export_program(model, inputs, shapes)
-    try:
-        with quietly():
-            exported = torch.onnx.export(
-                program,
-                input_names=list(name_inputs(model, inputs)),
-                opset_version=OPSET,
-                optimize=False,
-                verbose=False,
-            )
-            assert exported is not None
-            _simplify(exported.model)
-    except Exception as error:
-        cause = brief(error.__cause__ or error)
-        raise BuildFailed(f"The model could not be written as ONNX. {cause}") from error
+    model, ranges, path = tracing.runnable(model), profiles.tidy(shapes), Path(path).expanduser()
+    program = None
+    if sizes.dynamic_axes(ranges) and any(isinstance(m, torch.nn.RNNBase) for m in model.modules()):
+        exported, names = _by_torchscript(model, inputs, ranges)
+    else:
+        program, names = tracing.trace(model, inputs, ranges)
+        exported = _translate(program, list(name_inputs(model, inputs)))
+    _name_outputs(exported.model.graph, names)
     # Stack traces would put file paths in the model, and defeat the engine cache.
     exported.model.graph.metadata_props.clear()
     for node in exported.model.graph.all_nodes():
         node.metadata_props.clear()
 
-    path = Path(path).expanduser()
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent) as staging:
         exported.save(Path(staging, path.name))  # past 2 GB it adds a file of weights
+
+        def graph() -> Callable[..., Any]:
+            with suppress(BuildFailed):  # ONNX Runtime lacks many BF16 operators
+                return OrtRunner(Path(staging, path.name))
+            return _on_cpu(tracing.runnable(exported.exported_program))
+
+        _check_range(model, inputs, ranges, program, graph)
         for file in sorted(Path(staging).iterdir(), reverse=True):
             file.replace(path.parent / file.name)
     return path
+
+
+def _translate(program: Any, names: list[str]) -> Any:
+    try:
+        with quietly():
+            tracing.keep_meaning(program)
+            opset = workarounds.opset_for(program, OPSET)
+            exported = torch.onnx.export(
+                program, input_names=names, opset_version=opset, optimize=False, verbose=False
+            )
+            assert exported is not None
+            _simplify(exported.model)
+    except Exception as error:
+        raise BuildFailed(f"The model could not be written as ONNX. {explain(error)}") from error
+    return exported
+
+
+def _by_torchscript(model: Any, inputs: Inputs, ranges: profiles.Ranges) -> tuple[Any, list[str]]:
+    """Use the older exporter: `torch.export` unrolls a recurrent layer, which fixes its length."""
+    from onnxscript import ir
+
+    examples, axes = tracing.examples_for(model, inputs, ranges), sizes.dynamic_axes(ranges)
+    flat, labels = tracing.Watched(copy.deepcopy(model), inputs), dict[str, Any]()
+    for name, axis in axes:
+        labels.setdefault(name, {})[axis] = f"{name}_{axis}"
+    try:
+        with quietly(), torch.no_grad(), tempfile.TemporaryDirectory() as folder:
+            options: Any = {"input_names": list(examples), "dynamic_axes": labels, "dynamo": False}
+            path = f"{folder}/model.onnx"
+            torch.onnx.export(flat, tuple(examples.values()), path, opset_version=OPSET, **options)
+            graph = ir.load(path)
+            ir.external_data.load_to_model(graph)
+    except Exception as error:
+        raise BuildFailed(f"The model could not be written as ONNX. {explain(error)}") from error
+    tracing.refuse_state(model, inputs, flat.seen.changed or ["a tensor of its own"])
+    return torch.onnx.ONNXProgram(graph, None), flat.seen.outputs
+
+
+def _name_outputs(graph: Any, names: list[str]) -> None:
+    inner = {value.name: value for node in graph.all_nodes() for value in node.outputs}
+    taken = {*(value.name for value in graph.inputs), *graph.initializers}
+    for value, name in zip(graph.outputs, names, strict=False):
+        while name in taken:
+            name += "_out"
+        if name and value.producer():
+            if name in inner:
+                inner[name].name = f"{name}.inner"
+            value.name = name
+            taken.add(name)
+
+
+def _on_cpu(model: Any) -> Callable[..., Any]:
+    """Return an FP32 copy on the CPU, where a size that is too large cannot crash the GPU."""
+    model = cast(model, torch.float32, device="cpu")
+    return lambda *given: model(
+        *(x.cpu().float() if x.is_floating_point() else x.cpu() for x in given)
+    )
+
+
+def _check_range(
+    model: Any, inputs: Inputs, ranges: profiles.Ranges, program: Any, graph: Callable[[], Any]
+) -> None:
+    if not sizes.dynamic_axes(ranges):
+        return
+    examples = tracing.examples_for(model, inputs, ranges)
+    suspected = sizes.suspects(program, list(examples), ranges) if program else {}
+    with quietly(), torch.random.fork_rng():
+        try:
+            check = sizes.RangeCheck(_on_cpu(Flat(model, inputs)), graph(), examples, ranges)
+        except Exception:  # a model that is tied to its device or type, or an operator that is
+            if program is None:
+                raise
+            check = sizes.RangeCheck(
+                Flat(model, inputs), tracing.runnable(program), examples, ranges
+            )
+        check.require(suspected)
 
 
 def _simplify(model: Any) -> None:

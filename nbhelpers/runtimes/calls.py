@@ -1,0 +1,81 @@
+"""A model's call in an engine's form: named tensors in, and a flat tuple of tensors out."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from nbhelpers.errors import BadInput
+from nbhelpers.measuring.tensors import tensors_in
+
+Inputs = torch.Tensor | Sequence[Any] | Mapping[str, Any]
+
+
+def arguments(model: torch.nn.Module, inputs: Inputs) -> dict[str, Any]:
+    """Name each argument after its key, or after the parameter of `forward` that takes it."""
+    if isinstance(inputs, Mapping):
+        named = dict(inputs)
+    else:
+        values: list[Any] = list(inputs) if isinstance(inputs, list | tuple) else [inputs]
+        parameters = inspect.signature(model.forward).parameters.values()
+        names = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
+        names += [f"input_{position}" for position in range(len(names), len(values))]
+        named = dict(zip(names, values, strict=False))
+    for name, value in named.items():
+        if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+            (named[name],) = tensors_in(value)
+        elif not torch.is_tensor(value) and (isinstance(value, np.ndarray) or tensors_in(value)):
+            raise BadInput(
+                f"Input {name!r} is a {type(value).__name__}, and only tensors of numbers can be "
+                "inputs. Give each tensor an argument of its own, in a small wrapper module."
+            )
+    return named
+
+
+def name_inputs(model: torch.nn.Module, inputs: Inputs) -> dict[str, torch.Tensor]:
+    """Return the tensors among the arguments. The others, such as None or 0.5, are constants."""
+    named = {name: x for name, x in arguments(model, inputs).items() if torch.is_tensor(x)}
+    if not named:
+        raise BadInput("At least one example input is needed, and only tensors can be inputs.")
+    return named
+
+
+class Flat(torch.nn.Module):
+    """Any model in an engine's form: tensors in by position, a tensor or a flat tuple out."""
+
+    def __init__(self, model: torch.nn.Module, inputs: Inputs) -> None:
+        super().__init__()
+        self.model = model
+        self.keywords = list(inputs) if isinstance(inputs, Mapping) else None
+        given = enumerate(arguments(model, inputs).values())
+        self.constants = tuple((place, x) for place, x in given if not torch.is_tensor(x))
+        self.training = model.training
+
+    def call(self, inputs: Sequence[Any]) -> Any:
+        """Return what the model itself returns."""
+        values = list(inputs)
+        for place, constant in self.constants:
+            values.insert(place, constant)
+        if self.keywords:
+            return self.model(**dict(zip(self.keywords, values, strict=True)))
+        return self.model(*values)
+
+    def forward(self, *inputs: torch.Tensor) -> Any:
+        outputs = tensors_in(self.call(inputs))
+        if not outputs:
+            raise BadInput("The model must return a tensor, or a tuple, list or dict of tensors.")
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+
+def output_names(result: Any, name: str = "") -> list[str]:
+    """Name each tensor of a result by its keys and fields. One that has none gets ""."""
+    result = result._asdict() if hasattr(result, "_asdict") else result
+    if isinstance(result, Mapping):
+        parts = [(f"{name}_{key}" if name else str(key), item) for key, item in result.items()]
+    elif isinstance(result, list | tuple):
+        parts = [(name and f"{name}_{place}", item) for place, item in enumerate(result)]
+    else:
+        return [name] * len(tensors_in(result))
+    return [found for key, item in parts for found in output_names(item, key)]

@@ -1,0 +1,166 @@
+"""Finding out whether a traced graph is right over the whole of a range of shapes.
+
+The tracer notes its assumptions about sizes as guards, which say where to look. Some operators
+assume in silence, so the verdict comes from running the graph beside the model.
+"""
+
+import math
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from itertools import groupby, pairwise
+from typing import Any
+
+import sympy
+import torch
+
+from nbhelpers.errors import BadInput
+from nbhelpers.measuring.agreement import compare
+from nbhelpers.measuring.cases import resized
+from nbhelpers.runtimes.advice import explain
+from nbhelpers.runtimes.profiles import Ranges
+
+Axis = tuple[str, int]
+Sizes = dict[Axis, int]
+CHEAP_VALUES = 1_200_000  # larger inputs are tried only where a guard points to them
+MAPPING_SECONDS = 10  # spent, after a failure, on finding the sizes that hold
+
+
+def dynamic_axes(ranges: Ranges) -> dict[Axis, tuple[int, ...]]:
+    """Return the (min, opt, max) of each axis that varies."""
+    return {
+        (name, axis): limits
+        for name, shapes in ranges.items()
+        for axis, limits in enumerate(zip(*shapes, strict=True))
+        if limits[0] != limits[2]
+    }
+
+
+def odd_size(low: int, best: int, high: int) -> int:
+    """Return a size inside the range that is none of the three, and odd if it can be."""
+    near = [(low + best) // 2 | 1, (best + high) // 2 | 1, best + 1, best - 1]
+    return next((size for size in near if low < size < high and size != best), best)
+
+
+def suspects(program: Any, names: list[str], ranges: Ranges) -> dict[Axis, set[int]]:
+    """Return, for each axis, the first size that each of the tracer's guards rules out."""
+    nodes = program.graph.find_nodes(op="placeholder")[-len(names) :]
+    traced = {name: node.meta["val"].shape for name, node in zip(names, nodes, strict=True)}
+    found: dict[Axis, set[int]] = {}
+    for (name, axis), (low, _, high) in dynamic_axes(ranges).items():
+        size = traced[name][axis]
+        if isinstance(size, int) or not size.node.expr.is_Symbol:
+            found[name, axis] = {low, high, high - 1}
+            continue
+        symbol, known = size.node.expr, size.node.shape_env
+        bounds = known.var_to_range[symbol]
+        sizes = [int(edge) for edge in (bounds.lower - 1, bounds.upper + 1) if low <= edge <= high]
+        others = {key: value for key, value in known.backed_var_to_val.items() if key != symbol}
+        tried = sorted({*range(low, high, 1 + (high - low) // 32 | 1), high})
+        for guard in {guard.expr for guard in known.guards if symbol in guard.expr.free_symbols}:
+            with suppress(ArithmeticError, TypeError, AssertionError):  # not defined at a size
+                rule = guard.xreplace(others)
+                broken = (n for n in tried if not rule.xreplace({symbol: sympy.Integer(n)}))
+                sizes.append(next(broken, low))
+        found[name, axis] = set(sorted(set(sizes))[-6:])
+    return found
+
+
+class RangeCheck:
+    """Runs `graph` and `model` on `examples` cut or repeated to other sizes."""
+
+    def __init__(
+        self,
+        model: Callable[..., Any],
+        graph: Callable[..., Any],
+        examples: Mapping[str, torch.Tensor],
+        ranges: Ranges,
+    ) -> None:
+        self.model, self.graph, self.examples = model, graph, examples
+        self.axes = dynamic_axes(ranges)
+        self.base = {axis: max(limits[1], 2) for axis, limits in self.axes.items()}
+        small = {axis: max(limits[0], 2) for axis, limits in self.axes.items() if axis[1] == 0}
+        # Rounding is whatever error the graph has at the traced size, where it assumes nothing.
+        with suppress(Exception):  # the first axis is not always a batch
+            if self._agreement(self.base | small):
+                self.base |= small
+        usual = self._agreement(self.base)
+        self.limit = max(usual.tolerance, 4 * usual.error)
+
+    def require(self, suspected: Mapping[Axis, set[int]]) -> None:
+        """Raise an error that names the input, the axis and the sizes that hold."""
+        allowed = max(CHEAP_VALUES, 4 * self._values(self.base))
+        for group, alone in self._groups():
+            low, best, high = self.axes[group[0]]
+            sizes = {low, low + 1, odd_size(low, best, high), best + 1, high - 1, high}
+            sizes = {n for n in sizes if self._values(self._moved(group, n)) <= allowed}
+            sizes = sizes.union(*(suspected.get(axis, ()) for axis in group))
+            found = {n: self._problem(group, n, alone) for n in sorted(sizes) if low <= n <= high}
+            if any(found.values()):
+                raise BadInput(self._report(group, found, alone))
+
+    def _groups(self) -> Iterator[tuple[list[Axis], bool]]:
+        """Yield axes to move together: those with one range and place, then one range."""
+        for limits in dict.fromkeys(self.axes.values()):
+            alike = [axis for axis in self.axes if self.axes[axis] == limits]
+            places = sorted({place for _, place in alike})
+            for place in places if places[1:] else ():
+                yield [axis for axis in alike if axis[1] == place], True
+            yield alike, False
+
+    def _problem(self, group: list[Axis], size: int, alone: bool) -> str | None:
+        """Return what is wrong at this size, "" for nothing, or None if the model refuses it."""
+        sizes = self._moved(group, size)
+        try:
+            expected = self._call(self.model, sizes)
+        except Exception as error:  # the model's own code
+            # A model may want, say, multiples of 8. But it must take the largest shapes.
+            largest = {axis: limits[2] for axis, limits in self.axes.items()}
+            with suppress(Exception):
+                if alone or size < largest[group[0]] or self._call(self.model, largest) is not None:
+                    return None
+            return f"the model itself fails. {explain(error)}"
+        try:
+            agreement = compare(self._call(self.graph, sizes), expected)
+        except Exception as error:  # any back end may raise anything
+            return f"the graph fails. {explain(error)}"
+        wrong = agreement.error > self.limit and "reference is NaN" not in repr(agreement)
+        return f"the graph's answer {agreement}." if wrong else ""
+
+    def _report(self, group: list[Axis], found: dict[int, str | None], alone: bool) -> str:
+        low, best, high = self.axes[group[0]]
+        size, problem = next((n, problem) for n, problem in found.items() if problem)
+        ends = time.perf_counter() + MAPPING_SECONDS
+        waiting = [best, *(range(low, high + 1) if high - low <= 64 else ())]
+        while waiting and time.perf_counter() < ends:
+            if (n := waiting.pop()) not in found:
+                found[n] = self._problem(group, n, alone)
+            edges = [(a, b) for a, b in pairwise(sorted(found)) if b - a > 1]
+            waiting = waiting or [(a + b) // 2 for a, b in edges if "" in {found[a]} ^ {found[b]}]
+        runs = [list(run) for ok, run in groupby(sorted(found), lambda n: found[n] == "") if ok]
+        held = ", ".join(f"{run[0]} to {run[-1]}" if run[1:] else str(run[0]) for run in runs)
+        where = " and ".join(f"axis {axis} of input {name!r}" for name, axis in group)
+        return (
+            f"The export is not right for {where} from {low} to {high}. Of the sizes tried, it "
+            f"holds at {held or 'none'}. At {size}, {problem} Narrow `shapes`, or make the model "
+            "take the same steps at every size."
+        )
+
+    def _moved(self, group: list[Axis], size: int) -> Sizes:
+        return self.base | dict.fromkeys(group, size)
+
+    def _shapes(self, sizes: Sizes) -> list[list[int]]:
+        return [
+            [sizes.get((name, axis), size) for axis, size in enumerate(x.shape)]
+            for name, x in self.examples.items()
+        ]
+
+    def _values(self, sizes: Sizes) -> int:
+        return sum(map(math.prod, self._shapes(sizes)))
+
+    def _call(self, fn: Callable[..., Any], sizes: Sizes) -> Any:
+        with torch.no_grad():
+            return fn(*map(resized, self.examples.values(), self._shapes(sizes)))
+
+    def _agreement(self, sizes: Sizes) -> Any:
+        return compare(self._call(self.graph, sizes), self._call(self.model, sizes))
