@@ -1,0 +1,85 @@
+"""Each workaround gives the right answer, and with the switch off its fault shows."""
+
+import pytest
+import torch
+from awkward_models import warp
+from torch import nn
+
+from nbhelpers import OrtRunner, TrtRunner, build_engine, cast, compare, edition, export_onnx
+from nbhelpers.runtimes import libraries, workarounds
+from nbhelpers.runtimes.build import new_network
+from nbhelpers.vision import load_classifier
+
+pytestmark = pytest.mark.builder
+
+
+def head():
+    return nn.Sequential(nn.Conv2d(960, 1280, 1, bias=False), nn.Hardswish()), (32, 960, 1, 1)
+
+
+def tail():
+    return nn.Sequential(nn.Conv2d(1152, 320, 1), nn.Conv2d(320, 1280, 1)), (8, 1152, 7, 7)
+
+
+@pytest.fixture(params=["respell_grid_sample", "give_a_bias", "part_convolutions"])
+def fault(request, tmp_path, monkeypatch):
+    """A workaround's name, an ONNX file as any tool might write it, inputs and the answer."""
+    if not next(w for w in workarounds.WORKAROUNDS if w.mend.__name__ == request.param).needed():
+        pytest.skip(f"{edition()} does not have this fault")
+    if request.param == "respell_grid_sample":
+        model, inputs, *_ = warp("bilinear", "border")
+    else:
+        model, shape = head() if request.param == "give_a_bias" else tail()
+        inputs = (torch.randn(shape),)
+    half = [x.half() for x in inputs]
+    with monkeypatch.context() as patched:
+        patched.setenv("NBHELPERS_WORKAROUNDS", "0")
+        path = export_onnx(cast(model, torch.float16), half, tmp_path / "m.onnx")
+    return request.param, path, half, model(*inputs)
+
+
+def test_it_is_applied_to_a_copy_and_changes_no_answer(fault, tmp_path):
+    name, path, inputs, expected = fault
+    before, folder = path.read_bytes(), tmp_path / "mended"
+    folder.mkdir()
+    mended, made = workarounds.apply(path, folder)
+    assert (made, path.read_bytes()) == ([name], before)
+    if name != "respell_grid_sample":  # only TensorRT reads the old spelling in a new file
+        assert compare(OrtRunner(mended)(*inputs), expected)
+
+
+def test_the_parser_reads_the_mode_rightly_only_with_it(tmp_path, monkeypatch):
+    if libraries.is_rtx(at_least="1.7"):
+        pytest.skip("this parser reads both spellings")
+    model, inputs, *_ = warp("bilinear", "border")
+    monkeypatch.setenv("NBHELPERS_WORKAROUNDS", "0")
+    path = export_onnx(model, inputs, tmp_path / "in" / "m.onnx")
+    trt, modes = libraries.import_tensorrt(), []
+    for file in (path, workarounds.apply(path, tmp_path)[0]):
+        _, network = new_network()
+        assert (_parser := trt.OnnxParser(network, libraries.logger())).parse_from_file(str(file))
+        layer = next(layer for layer in network if layer.type == trt.LayerType.GRID_SAMPLE)
+        layer.__class__ = trt.IGridSampleLayer
+        modes.append(layer.interpolation_mode.name)
+    assert modes == ["NEAREST", "LINEAR"]
+
+
+@pytest.mark.gpu
+def test_the_engine_is_right_with_it_and_wrong_without(fault):
+    name, path, inputs, expected = fault
+    plan = build_engine(path)
+    assert plan.metadata["workarounds"] == [name]
+    compare(TrtRunner(plan)(*inputs), expected, 0.01).require()
+    if edition().startswith("TensorRT-RTX 1.4") and torch.cuda.get_device_capability() == (9, 0):
+        assert not compare(
+            TrtRunner(build_engine(path, workarounds=False))(*inputs), expected, 0.01
+        )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["mobilenetv3_large_100", "efficientnet_b0"])
+def test_the_models_in_which_they_were_found_are_right(name, tmp_path):
+    classifier = load_classifier(name, pretrained=False)
+    x = classifier.photo_batch(32)
+    path = export_onnx(cast(classifier.model, torch.float16), x.half(), tmp_path / "m.onnx")
+    compare(TrtRunner(build_engine(path))(x), classifier.model(x)).require()
