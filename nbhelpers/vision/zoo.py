@@ -70,7 +70,18 @@ def load_classifier(
 
 
 def _keep_signal_alive(model: torch.nn.Module, example: torch.Tensor) -> None:
-    """Give each untrained batch norm its input's scale, or values may fade out of FP16's range."""
+    """Make an untrained model's output depend on all of it, so that a check means something.
+
+    Weights that start at or near zero switch off a head or a whole branch. And each batch norm
+    needs its input's scale, or values may fade out of FP16's range.
+    """
+    seeded = torch.Generator().manual_seed(0)
+    for name, weight in model.named_parameters():
+        if name.endswith(("weight", "gamma", "layer_scale")) and weight.abs().max() <= 1e-4:
+            if weight.squeeze().ndim > 1:
+                weight.data.normal_(0, weight[0].numel() ** -0.5, generator=seeded)
+            else:
+                weight.data.fill_(0.2)
 
     def adopt(norm: Any, given: tuple[torch.Tensor, ...]) -> None:
         norm.running_var.fill_(given[0].square().mean())
