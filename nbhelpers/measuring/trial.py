@@ -105,7 +105,7 @@ class Trial:
     ) -> Row:
         """Return a finished row. Where `fn` wraps a model, `via=(model, *inputs)` names it."""
         fields, inputs = self.fields | fields, inputs or self.inputs
-        given, cases = copied(inputs), self.cases(*inputs)
+        given = copied(inputs)
         options: Any = {
             "seconds": seconds,
             "repetitions": repetitions,
@@ -119,20 +119,24 @@ class Trial:
             timing = measure(lambda *call: fn(*copied(call)), *inputs, **options)
             fields = {"note": "It changes its input, so each timed call copies it first", **fields}
         row = {"label": label, "batch": timing.batch, **_timing_fields(timing), **fields}
-        outcome = self.check(fn, *inputs, tolerance=tolerance, timing=timing)
+        outcome = self.judge(fn, *inputs, tolerance=tolerance, timing=timing)
         row |= proof_fields(fn, copied(inputs), timing.output, via, fields)
+        if (outcome["reason"] or "").startswith("DIFFERS: relative"):
+            first = self.cases(*inputs)[0]
+            outcome["reason"] += self._beside_pytorch(first, row["precision"], tolerance)
+        return row | outcome
+
+    def judge(self, fn: Callable[..., Any], *inputs: Any, **options: Any) -> Row:
+        """Check and gate `fn` without timing it. Return a `status`, a `reason` and the evidence."""
+        outcome = self.check(fn, *inputs, **options)
         failure, fatal = outcome.pop("failure"), outcome.pop("fatal")
         if self.gate:
             with torch.no_grad():
                 scores, verdict = self.gate(fn, *copied(inputs))
-            row |= scores
-            if isinstance(verdict, str) and not fatal:
-                failure = verdict
-            elif verdict and not fatal:
-                failure = None
-        if failure and failure.startswith("DIFFERS: relative"):
-            failure += self._beside_pytorch(cases[0], row["precision"], tolerance)
-        return row | outcome | {"status": "wrong" if failure else "ok", "reason": failure}
+            outcome |= scores
+            if verdict and not fatal:
+                failure = verdict if isinstance(verdict, str) else None
+        return outcome | {"status": "wrong" if failure else "ok", "reason": failure}
 
     def check(
         self,
@@ -178,7 +182,7 @@ class Trial:
                 if not found[-1][0] and compare(answer, output, 0):
                     stale = f"on {case.name} it gives its answer to the first"
             if self.reference is not None and tensors_in(inputs):
-                limit = found[0][0].tolerance
+                limit = min(found[0][0].tolerance, UNLIKE)
                 alike = [c for c in others if c.name == "a second input"]
                 blind = all(compare(c.expected, first.expected, limit) for c in alike)
 
@@ -197,16 +201,14 @@ class Trial:
             "fatal": bool(stale) or math.isinf(worst.error),
         }
 
-    def race(self, finalists: Mapping[str, Call], repetitions: int | None = None) -> None:
+    def race(self, finalists: Mapping[str, Call], **options: Any) -> None:
         """Time rows again, taking turns, so that they share the card's temperature and clocks.
 
-        Each entry is `label: (fn, *inputs)`.
+        Each entry is `label: (fn, *inputs)`. `options` are `seconds` and `repetitions`.
         """
         calls = [(fn, *copied(tuple(inputs))) for fn, *inputs in finalists.values()]
         where = {key: self.fields[key] for key in ("model", "scope") if key in self.fields}
-        for label, timing in zip(
-            finalists, interleave(calls, repetitions=repetitions), strict=True
-        ):
+        for label, timing in zip(finalists, interleave(calls, **options), strict=True):
             row = self.results.row(label, batch=self.fields.get("batch", timing.batch), **where)
             first = {key: row[key] for key in ("first_call_ms", "peak_mb")}
             row |= _timing_fields(timing) | first | {"interleaved": True}

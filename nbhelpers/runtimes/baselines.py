@@ -10,14 +10,14 @@ import torch
 import torch._inductor.config
 
 from nbhelpers.measuring.tensors import DTYPES, main_precision
-from nbhelpers.measuring.timing import measure
+from nbhelpers.measuring.timing import interleave
 from nbhelpers.progress import quietly
-from nbhelpers.runtimes.cuda_graph import CudaGraph
+from nbhelpers.runtimes.cuda_graph import CudaGraph, Lanes, in_graph
 
 
 def cast(
     model: torch.nn.Module,
-    dtype: torch.dtype,
+    dtype: torch.dtype | None,
     channels_last: bool = False,
     device: str | None = None,
 ) -> Any:
@@ -30,7 +30,7 @@ def cast(
     for module in model.modules():
         module.training = False
         if isinstance(module, torch.fx.GraphModule):
-            _retarget(module, {main: dtype}, device)
+            _retarget(module, {main: dtype or main}, device)
     if channels_last:
         torch.nn.utils.convert_conv2d_weight_memory_format(model, torch.channels_last)
     return model
@@ -57,9 +57,16 @@ def _retarget(module: Any, types: dict[torch.dtype, torch.dtype], device: str | 
     module.recompile()
 
 
-def best_torch_compile(model: torch.nn.Module, *examples: torch.Tensor) -> Callable[..., Any]:
-    """Compile for the examples' shapes with frozen weights, in a CUDA graph on a GPU."""
-    compiled = torch.compile(model, dynamic=False)
+def best_torch_compile(
+    model: torch.nn.Module, *examples: torch.Tensor, lanes: int = 1
+) -> Callable[..., Any]:
+    """Compile for the examples' shapes with frozen weights, in a CUDA graph on a GPU.
+
+    With `lanes`, that many parts of the batch run side by side, on a stream each.
+    """
+    compiled: Any = torch.compile(model, dynamic=False)
+    if lanes > 1:
+        compiled = Lanes(compiled, [compiled] * lanes)
     # Past its recompile limit torch.compile goes back to eager in silence; a sweep would reach it.
     with (
         quietly(),
@@ -69,16 +76,18 @@ def best_torch_compile(model: torch.nn.Module, *examples: torch.Tensor) -> Calla
     ):
         if examples[0].is_cuda:
             return _fastest_graph(compiled, examples)
-        compiled(*examples)
+        compiled(*(x.clone() for x in examples))
     return compiled
 
 
-def _fastest_graph(fn: Callable[..., Any], examples: tuple[torch.Tensor, ...]) -> CudaGraph:
+def _fastest_graph(fn: Callable[..., Any], examples: tuple[torch.Tensor, ...]) -> Any:
     """Capture with cuDNN's autotuning on and off, and keep the faster graph.
 
     Autotuning times each kernel alone. At batch 1 its choices can lose to cuDNN's own guesses.
     """
-    graphs = [CudaGraph(fn, *examples)]
+    graphs: list[Any] = [in_graph(fn, *examples)]
+    if graphs[0] is fn:
+        return fn
     torch.cuda.synchronize()
     setting = torch.backends.cudnn.benchmark
     torch.backends.cudnn.benchmark = not setting
@@ -89,4 +98,6 @@ def _fastest_graph(fn: Callable[..., Any], examples: tuple[torch.Tensor, ...]) -
             graphs.append(pool.submit(CudaGraph, fn, *examples).result())
     finally:
         torch.backends.cudnn.benchmark = setting
-    return min(graphs, key=lambda graph: measure(graph, *examples, seconds=0.1).median_ms)
+    graphs[0].cudnn_benchmark, graphs[1].cudnn_benchmark = setting, not setting
+    times = [t.median_ms for t in interleave([(g, *examples) for g in graphs], seconds=0.1)]
+    return graphs[times.index(min(times))]

@@ -1,7 +1,7 @@
 """Replaying a callable's kernels with one launch."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +10,8 @@ import torch
 from nbhelpers.errors import BadInput
 from nbhelpers.measuring.proof import Proof, what_ran
 from nbhelpers.measuring.tensors import tensors_in
+from nbhelpers.progress import quietly
+from nbhelpers.runtimes.standalone import in_lanes
 
 _CAPTURING = threading.RLock()  # a capture waits for the whole card, which would end any other
 
@@ -53,3 +55,32 @@ class CudaGraph:
 
     def what_ran(self, *inputs: Any) -> Proof:
         return replace(what_ran(self._fn, *self._inputs), cuda_graph=True)
+
+
+class Lanes:
+    """Runs equal parts of a batch side by side on `workers`, which are all forms of `model`."""
+
+    def __init__(self, model: Any, workers: Sequence[Callable[..., Any]]) -> None:
+        self._model, self._count, self._run = model, len(workers), in_lanes(workers)
+
+    def __call__(self, *inputs: torch.Tensor) -> Any:
+        return self._run(*inputs)
+
+    def what_ran(self, *inputs: torch.Tensor) -> Proof:
+        proof = what_ran(self._model, *(x.chunk(self._count)[0] for x in inputs))
+        return replace(proof, detail=f"{proof.detail}, on {self._count} streams")
+
+
+def in_graph(fn: Callable[..., Any], *examples: torch.Tensor) -> Callable[..., Any]:
+    """Return `fn` in a `CudaGraph`; or as it is, if it waits for the GPU, as a branch must."""
+    with torch.no_grad(), quietly():
+        fn(*(x.clone() for x in examples))
+        mode = torch.cuda.get_sync_debug_mode()
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            fn(*(x.clone() for x in examples))
+        except RuntimeError:
+            return fn
+        finally:
+            torch.cuda.set_sync_debug_mode(mode)
+    return CudaGraph(fn, *examples)

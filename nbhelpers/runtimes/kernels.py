@@ -2,7 +2,6 @@
 
 import hashlib
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -36,13 +35,11 @@ class Kernels:
     def __call__(self) -> Any:
         return libraries.new_context(self._engine, self._arguments)
 
-    def save(self, path: Path | None = None) -> None:
-        """Write the kernels so far: to `path`, or to the cache if there are new ones."""
+    def save(self) -> None:
+        """Write the kernels so far to the cache, if there are new ones."""
         if self._cache is not None:
             content = self._sealed(bytes(self._cache.serialize()))
-            if path:
-                write_whole(path, content)
-            elif content[:32] != self._kept:
+            if content[:32] != self._kept:
                 with suppress(OSError):  # a cache may be read-only
                     write_whole(self.path, content)
                 self._kept = content[:32]

@@ -16,7 +16,10 @@ from nbhelpers.runtimes import libraries
 from nbhelpers.runtimes.advice import cure, explain
 from nbhelpers.runtimes.inputs import UNLIMITED, InputSpec, admit_all
 from nbhelpers.runtimes.onnx_file import OnnxFile
+from nbhelpers.runtimes.standalone import bound
+from nbhelpers.runtimes.trt_runner import MAX_GRAPHS
 
+GRAPH = {"enable_cuda_graph": "1"}
 PROVIDERS = {
     "cpu": ["CPUExecutionProvider"],
     "cuda": ["CUDAExecutionProvider"],
@@ -32,67 +35,79 @@ def has_provider(provider: str) -> bool:
 class OrtRunner:
     """Tensors in, tensors out, on the provider asked for ("cpu", "cuda", "tensorrt") or not at all.
 
-    On a GPU, inputs and outputs are bound in place, so no call copies through the host.
+    On a GPU, inputs and outputs are bound in place, so no call copies through the host. The CUDA
+    provider can keep `channels_last`, and replay a `cuda_graph` if every node runs on the GPU.
     """
 
-    def __init__(self, onnx_path: StrPath, provider: str = "cpu") -> None:
+    def __init__(
+        self,
+        onnx_path: StrPath,
+        provider: str = "cpu",
+        *,
+        cuda_graph: bool = False,
+        channels_last: bool = False,
+    ) -> None:
         if provider not in PROVIDERS:
             raise BadInput(f"provider must be one of {list(PROVIDERS)}, not {provider!r}.")
         model = OnnxFile(onnx_path)
-        self.session = _open(model, provider)
+        self.cuda_graph = cuda_graph and provider == "cuda"
+        options = {"prefer_nhwc": "1"} if channels_last and provider == "cuda" else {}
+        if self.cuda_graph:
+            try:
+                self.session, self.settings = _open(model, provider, options | GRAPH)
+            except BuildFailed:  # it keeps a node on the CPU, or has a branch
+                self.cuda_graph = False
+        if not self.cuda_graph:
+            self.session, self.settings = _open(model, provider, options)
         self.precision = model.precision
         self.inputs = [input_spec(value) for value in model.inputs]
         self.device = torch.device("cpu")
         if provider != "cpu":
             self.device = torch.device("cuda", torch.cuda.current_device())
-        self._types = [value.type.tensor_type.elem_type for value in model.inputs]
+        self._graphs: dict[Any, Any] = {}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         tensors = admit_all(self.inputs, args, kwargs, self.device)
-        place = self.device.type, self.device.index or 0
-        binding = self.session.io_binding()
-        for spec, kind, tensor in zip(self.inputs, self._types, tensors, strict=True):
-            binding.bind_input(spec.name, *place, kind, tuple(tensor.shape), tensor.data_ptr())
-        for output in self.session.get_outputs():
-            binding.bind_output(output.name, *place)
-        if self.device.type == "cuda":  # the session has its own stream, and waits for it itself
-            torch.cuda.current_stream(self.device).synchronize()
-        self.session.run_with_iobinding(binding)
-        outputs = [torch.from_dlpack(value).clone() for value in binding.get_outputs()]
+        key = tuple(x.shape for x in tensors)
+        if self.cuda_graph and key not in self._graphs and len(self._graphs) < MAX_GRAPHS:
+            self._graphs[key] = bound(self.session, tensors, len(self._graphs) + 1)
+        outputs = (self._graphs.get(key) or bound(self.session, tensors))(*tensors)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def what_ran(self, *inputs: Any) -> Proof:
         provider = self.session.get_providers()[0]
         if self.device.type == "cpu" and self.precision == "fp16":
             provider += ", which computes in FP32 what it is given in FP16"
-        return Proof("onnxruntime", provider, self.device.type, self.precision)
+        place = self.device.type, self.precision
+        return Proof("onnxruntime", provider, *place, cuda_graph=self.cuda_graph)
 
 
-def _open(model: OnnxFile, provider: str) -> Any:
+def _open(model: OnnxFile, provider: str, settings: dict[str, str]) -> tuple[Any, dict[str, Any]]:
+    """Return a session, and the settings that would open another like it."""
     wanted = PROVIDERS[provider]
     if not has_provider(provider):
         raise Unavailable(
             f"This ONNX Runtime has no {wanted[0]}, only {onnxruntime.get_available_providers()}. "
             "Run: make onnxruntime-gpu"
         )
-    settings = {}
+    card = {}
     if provider != "cpu":
         libraries.require_gpu(wanted[0])
-        settings["device_id"] = torch.cuda.current_device()
+        card["device_id"] = str(torch.cuda.current_device())
         # Errors only: it warns of plugins that it never needs.
         onnxruntime.set_default_logger_severity(3)
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
     recurrent = any(node.op_type in ("GRU", "LSTM", "RNN") for node in model.model.graph.node)
-    if recurrent and model.precision == "fp16":
-        # At its highest level, ONNX Runtime's optimiser crashes the process on this graph.
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    # At its highest level, ONNX Runtime's optimiser crashes the process on such a graph in FP16.
+    level = "ORT_ENABLE_EXTENDED" if recurrent and model.precision == "fp16" else "ORT_ENABLE_ALL"
+    options.graph_optimization_level = getattr(onnxruntime.GraphOptimizationLevel, level)
     # Idle workers that spin would slow whatever is timed next.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     try:
         with contextlib.redirect_stdout(io.StringIO()) as complaints:
             session = onnxruntime.InferenceSession(
-                model.path, options, providers=[(name, settings) for name in wanted]
+                model.path, options, providers=[(name, settings | card) for name in wanted]
             )
     except Exception as error:  # ONNX Runtime's errors share no base class
         wide = cure("float64") if model.precision == "fp64" else ""
@@ -105,7 +120,7 @@ def _open(model: OnnxFile, provider: str) -> Any:
             f"{wanted[0]} did not load, and ONNX Runtime would have used "
             f"{session.get_providers()[0]} instead. {' '.join(complaints.getvalue().split())}"
         )
-    return session
+    return session, {"providers": dict.fromkeys(wanted, settings), "level": level}
 
 
 def input_spec(value: onnx.ValueInfoProto) -> InputSpec:
