@@ -8,6 +8,8 @@ from nbhelpers.lazy import offer
 __all__, __getattr__ = offer(
     __name__,
     {
+        "benchmarking.faults": "find_fault",
+        "benchmarking.rules": "rewrite",
         "benchmarking.run": "benchmark recommend",
         "errors": "NbhelpersError Unavailable",
         "lesson.exercises": "check",

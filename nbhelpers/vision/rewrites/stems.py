@@ -13,30 +13,51 @@ from nbhelpers.vision.rewrites.convs import conv_with
 
 
 class SpaceToDepthConv(nn.Module):
-    """A stride-2 convolution on up to 4 channels, as a stride-1 convolution on 16.
+    """A strided convolution on up to 4 channels, as a stride-1 convolution on many more.
 
-    Each 2x2 cell of pixels becomes one position with four times the channels, and the kernel is
-    regrouped to match. Tensor cores take channels 8 or 16 at a time, so 3 leaves them idle.
+    At stride 2, each 2x2 cell of pixels becomes one position with four times the channels, and the
+    kernel is regrouped to match. Tensor cores take channels 8 or 16 at a time, and idle on 3.
     """
 
     def __init__(self, conv: Any) -> None:
         super().__init__()
-        size, padding = conv.kernel_size[0], conv.padding[0]
-        lead = padding % 2  # a zero tap in front makes the kernel start on a cell's edge
-        cells = (lead + size + 1) // 2
+        size, padding, self.step = conv.kernel_size[0], conv.padding[0], conv.stride[0]
+        lead = -padding % self.step  # zero taps in front make the kernel start on a cell's edge
+        cells = -(-(lead + size) // self.step)
         self.size, self.padding, self.cells = size, padding, cells
         self.before, self.spare = padding + lead, 4 - conv.in_channels
-        taps = (lead, 2 * cells - lead - size) * 2
-        weight = F.pixel_unshuffle(F.pad(conv.weight, (*taps, 0, self.spare)), 2)
+        taps = (lead, self.step * cells - lead - size) * 2
+        weight = F.pixel_unshuffle(F.pad(conv.weight, (*taps, 0, self.spare)), self.step)
         self.conv = conv_with(weight, conv.bias)
         self.train(conv.training)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         edges = []
         for length in (x.shape[3], x.shape[2]):
-            outputs = (length + 2 * self.padding - self.size) // 2 + 1
-            edges += [self.before, 2 * (outputs + self.cells - 1) - length - self.before]
-        return self.conv(F.pixel_unshuffle(F.pad(x, (*edges, 0, self.spare)), 2))
+            outputs = (length + 2 * self.padding - self.size) // self.step + 1
+            edges += [self.before, self.step * (outputs + self.cells - 1) - length - self.before]
+        return self.conv(F.pixel_unshuffle(F.pad(x, (*edges, 0, self.spare)), self.step))
+
+
+class SideBySideConv(nn.Module):
+    """A stride-1 3x3 convolution on up to 4 channels, on runs of 4 pixels at a time.
+
+    With channels last, a run's outputs side by side are already in an image's order.
+    """
+
+    def __init__(self, conv: Any) -> None:
+        super().__init__()
+        self.spare = 4 - conv.in_channels
+        taps = torch.cat(
+            [F.pad(conv.weight, (3 + n, 6 - n, 0, 0, 0, self.spare)) for n in range(4)]
+        )
+        weight = taps.unflatten(3, (3, 4)).permute(0, 4, 1, 2, 3).flatten(1, 2)
+        self.conv = conv_with(weight, conv.bias.repeat(4), padding=1)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        x = torch.cat([x, *[x[:, :1]] * self.spare], dim=1).permute(0, 2, 3, 1)
+        y = self.conv(x.reshape(*x.shape[:2], -1, 16).permute(0, 3, 1, 2))
+        return y.permute(0, 2, 3, 1).reshape(*x.shape[:3], -1).permute(0, 3, 1, 2)
 
 
 def find_stem(model: nn.Module) -> str | None:
@@ -72,7 +93,7 @@ class PooledStem(nn.Module):
 
     def __init__(self, conv: Any, norm: Any) -> None:
         super().__init__()
-        fused: Any = fuse_conv_bn_eval(conv, norm)
+        fused: Any = conv if norm is None else fuse_conv_bn_eval(conv, norm)
         self.spare = 4 - conv.in_channels  # four colours make 64 channels, a whole tile
         places = [(x, 5 - x, y, 5 - y, 0, self.spare) for y in (1, 3) for x in (1, 3)]
         weight = F.pixel_unshuffle(torch.cat([F.pad(fused.weight, place) for place in places]), 4)

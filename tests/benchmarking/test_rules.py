@@ -1,0 +1,149 @@
+"""Each rule matches on the graph, keeps the function, and leaves alone what only looks alike."""
+
+import pytest
+import timm
+import torch
+import torch.nn.functional as F
+import torchvision
+import transformers
+from awkward_models import Does
+from torch import nn
+
+from nbhelpers import NbhelpersError, OrtRunner, compare, count, export_onnx, rewrite
+from nbhelpers.benchmarking.rules import INEXACT, RULES, Graph, matching
+from nbhelpers.runtimes.calls import Flat
+
+Conv, Chain = nn.Conv2d, nn.Sequential
+
+
+def frozen_norm(channels):
+    norm = torchvision.ops.FrozenBatchNorm2d(channels)
+    for buffer in norm.buffers():
+        buffer.uniform_(0.5, 1.5)
+    return norm
+
+
+def attend(mask):
+    return lambda m, x, _: F.scaled_dot_product_attention(x, m.dense(x), x, mask(x))
+
+
+def two_biases(m, x, _):
+    scores = (x @ x.mT + m.first).view(2, 2, 3, 8, 8) + m.second
+    return scores.view(4, 3, 8, 8).softmax(-1)
+
+
+def first_token(m, x, _):
+    return m.dense(x + F.scaled_dot_product_attention(m.dense(x), x, x)).relu()[:, :, 0]
+
+
+def tokens(step, **layers):
+    return Does(step, dense=nn.Linear(16, 16), **layers), (4, 3, 8, 16)
+
+
+MATCHES = [
+    ("stem", lambda: (Conv(3, 8, 3, 2, 1), (2, 3, 17, 21))),
+    ("stem", lambda: (Conv(1, 8, 7, 4, 2), (2, 1, 30, 23))),
+    ("stem", lambda: (Conv(3, 8, 3, 1, 1, bias=False), (2, 3, 8, 12))),
+    (
+        "stem",
+        lambda: (
+            Chain(Conv(3, 8, 7, 2, 3), frozen_norm(8), nn.ReLU(True), nn.MaxPool2d(3, 2, 1)),
+            (2, 3, 16, 24),
+        ),
+    ),
+    ("groups", lambda: (Conv(48, 96, 3, 2, 1, groups=12), (2, 48, 7, 7))),
+    ("patches", lambda: (Conv(3, 8, 4, 4), (2, 3, 8, 12))),
+    ("patches", lambda: (Conv(8, 8, (2, 3), (2, 3)), (2, 8, 8, 12))),
+    ("whole input", lambda: (Conv(8, 16, 5), (2, 8, 5, 5))),
+    ("pointwise", lambda: (Conv(8, 16, 1), (2, 8, 3, 5))),
+    ("pools", lambda: (nn.MaxPool2d(2), (2, 8, 7, 9))),
+    ("pools", lambda: (Chain(Conv(8, 4, 1), nn.AvgPool2d(2)), (2, 8, 6, 9))),
+    ("depthwise", lambda: (Conv(8, 8, 7, 1, 3, groups=8), (2, 8, 7, 9))),
+    ("depthwise", lambda: (Conv(8, 8, 5, 2, 2, groups=8), (2, 8, 14, 14))),
+    ("depthwise", lambda: (nn.Conv1d(8, 8, 11, 2, 5, groups=8), (2, 8, 75))),
+    (
+        "shortcuts",
+        lambda: (
+            Does(
+                lambda m, x, _: m.a(x[:, :, ::2, ::2].sin()) + m.b(x),
+                a=Conv(8, 4, 1),
+                b=Conv(8, 4, 1, 2),
+            ),
+            (2, 8, 7, 7),
+        ),
+    ),
+    ("split rows", lambda: (Conv(128, 8, 3, 2, 1), (1, 128, 7, 7))),
+    ("split taps", lambda: (Conv(256, 8, 3, 1, 1), (1, 256, 5, 7))),
+    ("split channels", lambda: (Conv(1024, 8, 1), (1, 1024, 3, 3))),
+    ("tanh GELU", lambda: (nn.GELU(), (4, 16))),
+    ("attention", lambda: tokens(attend(lambda x: torch.ones(8, 8, dtype=torch.bool)))),
+    (
+        "attention",
+        lambda: tokens(two_biases, first=torch.randn(3, 8, 8), second=torch.randn(2, 1, 8, 8)),
+    ),
+    ("added masks", lambda: tokens(attend(lambda x: x[:, :1, None, :, 0] > -1))),
+    ("unread", lambda: tokens(first_token)),
+]
+LOOKALIKES = [
+    ("stem", lambda: (Conv(3, 8, 3, 2, 2, dilation=2), (2, 3, 16, 16))),
+    ("patches", lambda: (Conv(3, 8, 4, 4, padding=1), (2, 3, 8, 12))),
+    ("pools", lambda: (nn.MaxPool2d(2, ceil_mode=True), (2, 8, 7, 9))),
+    ("attention", lambda: tokens(attend(lambda x: torch.ones(8, 8, dtype=torch.bool).tril()))),
+    ("unread", lambda: tokens(lambda m, x, _: m.dense(x).softmax(2)[:, :, 0])),
+    ("unread", lambda: tokens(lambda m, x, _: ((y := m.dense(x))[:, :, 0], y.sum(2)))),
+]
+
+
+def test_every_rule_has_a_case():
+    assert {name for name, _ in MATCHES} == set(RULES)
+
+
+@pytest.mark.parametrize(("name", "make"), MATCHES)
+def test_a_rule_keeps_the_function_and_exports(name, make, tmp_path):
+    model, shape = make()
+    x, other = torch.randn(2, *shape)
+    assert name in matching(Graph(model.eval(), x, {}))
+    rewritten, limit = rewrite(model, x, [name]), 1e-3 if name in INEXACT else 1e-5
+    compare(rewritten(other), model(other), limit).require()
+    exported = OrtRunner(export_onnx(rewritten, x, tmp_path / "m.onnx"))
+    compare(exported(other), model(other), limit).require()
+
+
+@pytest.mark.parametrize(("name", "make"), LOOKALIKES)
+def test_a_rule_leaves_alone_what_it_would_change(name, make):
+    model, shape = make()
+    assert name not in matching(Graph(model.eval(), torch.randn(shape), {}))
+
+
+def hugging_face_vit():
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "image_size": 64}
+    config = transformers.ViTConfig(num_hidden_layers=2, num_attention_heads=2, **sizes)
+    return transformers.ViTForImageClassification(config)
+
+
+@pytest.mark.parametrize(
+    ("make", "found"),
+    [
+        (lambda: timm.create_model("test_vit", img_size=64), {"patches", "unread", "tanh GELU"}),
+        (hugging_face_vit, {"patches", "unread", "tanh GELU"}),
+        (torchvision.models.regnet_x_400mf, {"stem", "groups", "shortcuts"}),
+    ],
+    ids=["timm", "transformers", "torchvision"],
+)
+def test_rules_reach_every_library_and_hold_over_a_range(make, found):
+    model, x, other = make().eval(), torch.randn(2, 3, 64, 64), torch.randn(3, 3, 64, 64)
+    model, shapes = Flat(model, x), {"input_0": [(n, 3, 64, 64) for n in (1, 2, 4)]}
+    assert found <= set(matching(Graph(model, x, shapes)))
+    exact = [name for name in RULES if name not in INEXACT]
+    compare(rewrite(model, x, exact, shapes)(other), model(other), 1e-4).require()
+
+
+def test_unread_work_is_really_left_out():
+    model, shape = tokens(first_token)
+    x = torch.randn(shape)
+    assert count(rewrite(model, x, ["unread"]), x).macs == count(model, x).macs // 8
+
+
+def test_an_unknown_rule_is_named():
+    with pytest.raises(NbhelpersError, match="no rule 'magic'"):
+        rewrite(nn.ReLU().eval(), torch.ones(2), ["magic"])
