@@ -1,6 +1,7 @@
 """Where the shipped data and the caches live, and how files are read and written safely."""
 
 import os
+import shutil
 import uuid
 from pathlib import Path
 
@@ -15,6 +16,7 @@ _PACKAGE = Path(__file__).resolve().parent
 _ROOT = _PACKAGE / "bundled" if (_PACKAGE / "bundled").is_dir() else _PACKAGE.parent
 DATA = _ROOT / "data"
 NOTEBOOKS = _ROOT / "notebooks"
+DOCS = _ROOT / "docs"
 
 
 def cache_folder(*parts: str) -> Path:
@@ -32,17 +34,34 @@ def existing_file(path: StrPath, kind: str) -> Path:
     return path
 
 
-def write_whole(path: StrPath, content: bytes) -> Path:
-    """Write a file so that a reader finds the old content or all of the new, never a part."""
+def is_stream(path: StrPath) -> bool:
+    """Say whether `path` is "-", a pipe or a device, which can be written only once."""
     path = Path(path).expanduser()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    special = path.exists() and not (path.is_file() or path.is_dir())
+    return str(path) in ("-", "/dev/stdout", "/dev/stderr") or special
+
+
+def write_whole(path: StrPath, content: bytes) -> Path:
+    """Write a file so that a reader finds the old content or all of the new, never a part.
+
+    A link is followed, a file keeps its mode, and "-" is standard output.
+    """
+    path = Path(path).expanduser()
+    if is_stream(path):
+        with open(os.dup(1) if str(path) == "-" else path, "ab") as stream:
+            stream.write(content)
+        return path
+    target = path.resolve()
+    target.parent.mkdir(parents=True, exist_ok=True)
+    partial = target.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         with partial.open("wb") as file:
+            if target.exists():
+                shutil.copymode(target, partial)
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+        partial.replace(target)
     finally:
         partial.unlink(missing_ok=True)
     return path
