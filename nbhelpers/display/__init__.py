@@ -7,6 +7,7 @@ __all__, __getattr__ = offer(
     {
         ".progress": "progress quietly",
         "plots": "ladder picture_grid plain_log scatter sign sweep",
+        "reports": "report",
         "tables": "Table provenance table",
         "widgets": "picker upload",
     },

@@ -1,0 +1,44 @@
+"""A short report to hand to somebody else: the table, the machine, and what was not checked."""
+
+import html
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from nbhelpers.display.tables import table
+from nbhelpers.measuring.results import Results
+from nbhelpers.paths import StrPath, write_whole
+
+COLUMNS = ("median_ms", "p99_ms", "speedup", "saved_ms", "memory_mb", "error", "worst", "ran")
+
+
+def report(results: Results, path: StrPath, notes: Sequence[str] = (), **where: Any) -> None:
+    """Write the matching rows as HTML if `path` ends in .html, and as Markdown if not."""
+    rows, shown, facts = results.select(**where), table(results, COLUMNS, **where), results.machine
+    versions = ", ".join(f"{name} {v}" for name, v in facts.get("versions", {}).items())
+    missing = ["other inputs, other machines, and speed under load"]
+    missing += ["accuracy on a task"] * (not any(row.get("gate") for row in rows))
+    paragraphs = [
+        shown.caption,
+        f"Not checked: {'; '.join(missing)}.",
+        f"GPU: {facts.get('gpu') or 'none'}. CPU: {facts.get('cpu')}. {facts.get('system')}, "
+        f"Python {facts.get('python')}, {versions}.",
+        *notes,
+    ]
+    title = ", ".join(dict.fromkeys(row["model"] for row in rows))
+    if Path(path).suffix.lower() in (".html", ".htm"):
+        start = '<!doctype html><meta charset="utf-8"><style>body{font-family:sans-serif}'
+        parts = [f"{start}td,th{{padding:2px 8px;text-align:left}}</style>"]
+        parts += [f"<h1>{html.escape(title)}</h1>", shown.frame.to_html(index=False, border=0)]
+        parts += [f"<p>{html.escape(text)}</p>" for text in paragraphs]
+    else:
+        head, *body = ([*map(_as_text, line)] for line in (shown.frame, *shown.frame.to_numpy()))
+        lines = [f"| {' | '.join(cells)} |" for cells in (head, ["---"] * len(head), *body)]
+        parts = [f"# {_as_text(title)}", "\n".join(lines), *map(_as_text, paragraphs)]
+    write_whole(path, ("\n\n".join(parts) + "\n").encode())
+
+
+def _as_text(value: Any) -> str:
+    """Escape whatever Markdown would act on. An underscore inside a word is left alone."""
+    return re.sub(r"([\\`*\[\]<>|$~&#]|\b_|_\b)", r"\\\1", " ".join(str(value).split()))
