@@ -1,28 +1,30 @@
 """Turning one model into something callable on each back end."""
 
+import copy
+import shlex
+import shutil
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 
+from nbhelpers.benchmarking.subject import Subject
 from nbhelpers.errors import BadInput, BuildFailed, Unavailable
-from nbhelpers.measuring.proof import what_ran
+from nbhelpers.measuring.proof import Proof, what_ran
 from nbhelpers.measuring.tensors import DTYPES
 from nbhelpers.progress import quietly
 from nbhelpers.runtimes import libraries
-from nbhelpers.runtimes.baselines import best_torch_compile, cast
+from nbhelpers.runtimes.baselines import best_torch_compile
 from nbhelpers.runtimes.build import build_engine
-from nbhelpers.runtimes.export import Flat, export_onnx, export_program
+from nbhelpers.runtimes.cuda_graph import CudaGraph, Lanes, in_graph
+from nbhelpers.runtimes.export import Flat, export_program
 from nbhelpers.runtimes.onnx_file import OnnxFile
 from nbhelpers.runtimes.ort_runner import OrtRunner, has_provider
-from nbhelpers.runtimes.profiles import Ranges
 from nbhelpers.runtimes.self_test import why_missing
 from nbhelpers.runtimes.trt_runner import TrtRunner
-from nbhelpers.vision.rewrites import find_stem, rewrite_for
 
 # Each back end's name in a table, and the `backend` of its rows.
 BACKENDS = {
@@ -37,11 +39,13 @@ BACKENDS = {
 
 @dataclass(frozen=True)
 class Variant:
-    """A back end, a precision, and whether the model is rewritten first."""
+    """A back end and a precision; if it is tuned, the rules applied and the streams used."""
 
     backend: str
     precision: str
     tuned: bool = False
+    rules: tuple[str, ...] = ()
+    lanes: int = 1
 
     @classmethod
     def parse(cls, text: str, precision: str | None, device: str) -> "Variant":
@@ -65,47 +69,24 @@ class Variant:
 
 @dataclass
 class Built:
-    """A variant, ready to call. `write(folder)` stores it, and names the script that loads it."""
+    """A variant, ready to call. `write(folder)` stores it, and returns how run.py is to load it."""
 
     fn: Callable[..., Any]
-    write: Callable[[Path], str]
-    script_values: dict[str, Any] = field(default_factory=dict)
+    write: Callable[[Path], dict[str, Any]]
     fields: dict[str, Any] = field(default_factory=dict)  # for its row
 
 
-@dataclass
-class Subject:
-    """A module or an ONNX file, with named inputs on the device that it is to run on."""
+class _ForOneShape:
+    """A function that was made for the timed shapes, and another for the rest of the range."""
 
-    model: torch.nn.Module | Path
-    inputs: dict[str, torch.Tensor]
-    by_keyword: bool
-    shapes: Ranges
-    device: str
-    scratch: Path
+    def __init__(self, fast: Any, general: Any, examples: list[torch.Tensor]) -> None:
+        self.fast, self.general, self.shapes = fast, general, [x.shape for x in examples]
 
-    def inputs_for(self, variant: Variant) -> list[torch.Tensor]:
-        dtype = DTYPES[variant.precision] if isinstance(self.model, torch.nn.Module) else None
-        return [t.to(dtype) if t.is_floating_point() else t for t in self.inputs.values()]
+    def __call__(self, *inputs: torch.Tensor) -> Any:
+        return (self.fast if [x.shape for x in inputs] == self.shapes else self.general)(*inputs)
 
-    def module(self, variant: Variant, channels_last: bool = False) -> tuple[Any, Any]:
-        """Return a copy of the module for this variant, and its example inputs."""
-        if isinstance(self.model, Path):
-            raise BadInput(f"{variant.label} needs a PyTorch module, and this is an ONNX file.")
-        model = self._rewrite(self.model) if variant.tuned else self.model
-        model = cast(model, DTYPES[variant.precision], channels_last).to(self.device)
-        inputs = self.inputs_for(variant)
-        return model, dict(zip(self.inputs, inputs, strict=True)) if self.by_keyword else inputs
-
-    def _rewrite(self, model: torch.nn.Module) -> torch.nn.Module:
-        name, image = next(iter(self.inputs.items()))
-        return rewrite_for(model, *self.shapes.get(name, [image.shape]))
-
-    def onnx(self, variant: Variant) -> Path:
-        if isinstance(self.model, Path):
-            return self.model
-        path = self.scratch / f"{variant.precision}{variant.tuned}" / "model.onnx"
-        return path if path.exists() else export_onnx(*self.module(variant), path, self.shapes)
+    def what_ran(self, *inputs: Any) -> Proof:
+        return what_ran(self.fast, *inputs)
 
 
 def everything(model: torch.nn.Module | Path, device: str, precision: str | None) -> list[str]:
@@ -115,11 +96,9 @@ def everything(model: torch.nn.Module | Path, device: str, precision: str | None
     names += ["onnxruntime"] * has_provider(device)
     if on_gpu and why_missing("gpu") is None:
         names += ["onnxruntime-tensorrt"] * (has_provider("tensorrt") and not libraries.is_rtx())
-        names += ["torch-tensorrt", "tensorrt"]
-        if isinstance(model, torch.nn.Module) and find_stem(model):
-            names += ["torch.compile+tuned", "tensorrt+tuned"]
+        names += ["torch-tensorrt", "tensorrt", "tensorrt+tuned", "torch.compile+tuned"]
     if isinstance(model, Path):
-        return [name for name in names if name.startswith(("onnxruntime", "tensorrt"))]
+        return [name for name in names if name.startswith("onnxruntime") or name == "tensorrt"]
     return [f"{name}:{precision or ('fp16' if on_gpu else 'fp32')}" for name in names]
 
 
@@ -132,79 +111,118 @@ def build(subject: Subject, variant: Variant) -> Built:
         return _pytorch(subject, variant)
     if variant.backend == "torch-tensorrt":
         return _torch_tensorrt(subject, variant)
-    path = subject.onnx(variant)
     if variant.backend == "onnxruntime":
-        return _onnxruntime(path, subject.device)
+        return _onnxruntime(subject, variant, subject.device)
     if variant.backend == "onnxruntime-tensorrt":
         try:
-            return _onnxruntime(path, "tensorrt")
+            return _onnxruntime(subject, variant, "tensorrt")
         except Unavailable:
-            label = Variant("tensorrt", variant.precision, variant.tuned).label
+            built, label = _tensorrt(subject, variant), replace(variant, backend="tensorrt").label
             note = (
                 "ONNX Runtime's TensorRT provider did not load, so TensorRT ran the model directly"
             )
-            return _tensorrt(subject, variant, {"label": label, "note": note})
-    return _tensorrt(subject, variant, {})
+            return replace(built, fields=built.fields | {"label": label, "note": note})
+    return _tensorrt(subject, variant)
+
+
+def _one_lane(subject: Subject, variant: Variant) -> Subject:
+    return (variant.lanes > 1 and subject.halved()) or subject
 
 
 def _pytorch(subject: Subject, variant: Variant) -> Built:
     # Eager FP32 is PyTorch as it comes. Every other row gets the layout that tensor cores like.
     plain = variant == Variant("eager", "fp32") or subject.device == "cpu"
-    model, inputs = subject.module(variant, channels_last=not plain)
-    fn: Callable[..., Any] = Flat(model, inputs)
+    lane, inputs = _one_lane(subject, variant), subject.inputs_for(variant.precision)
+    form = (variant.precision, variant.rules, not plain)
+    fn: Any = Flat(*lane.module(*form))
+    how, fields = {"kind": "eager", "cudnn_benchmark": True}, {}
     if variant.backend == "torch.compile":
-        fn = best_torch_compile(Flat(model, inputs), *subject.inputs_for(variant))
+        eager, fn = fn, best_torch_compile(fn, *inputs, lanes=variant.lanes)
+        how = {"kind": "torch_compile", "cudnn_benchmark": getattr(fn, "cudnn_benchmark", True)}
+        if subject.dynamic:
+            fn = _ForOneShape(fn, eager, inputs)
+            fields = {"note": "Compiled for the timed shape alone; other shapes ran eagerly"}
 
-    def write(folder: Path) -> str:
-        torch.export.save(export_program(model, inputs, subject.shapes), folder / "model.pt2")
-        return "torch_compile" if variant.backend == "torch.compile" else "eager"
+    def write(folder: Path) -> dict[str, Any]:
+        program = export_program(*lane.module(*form), lane.shapes)
+        program.example_inputs = None  # example.pt has them
+        with quietly():
+            torch.export.save(program, folder / "model.pt2")
+        return how | {"lanes": variant.lanes}
 
-    return Built(fn, write)
+    return Built(fn, write, fields)
 
 
 def _torch_tensorrt(subject: Subject, variant: Variant) -> Built:
     torch_tensorrt = libraries.import_torch_tensorrt()
-    program = export_program(*subject.module(variant), subject.shapes)
-    inputs = subject.inputs_for(variant)
+    inputs = subject.inputs_for(variant.precision)
+    program = export_program(*subject.module(variant.precision, variant.rules), subject.shapes)
     # torch.fx's graph splitter parses the command line, and exits on a flag such as --all.
-    with quietly(), mock.patch.object(sys, "argv", sys.argv[:1]):
-        module = torch_tensorrt.dynamo.compile(program, inputs, min_block_size=1)
-    proof = what_ran(module)
-    if not proof.engines:
+    command, sys.argv = sys.argv, sys.argv[:1]
+    try:
+        with quietly():
+            module = torch_tensorrt.dynamo.compile(program, inputs, min_block_size=1)
+    finally:
+        sys.argv = command
+    if not (proof := what_ran(module)).engines:
         raise BuildFailed(f"Torch-TensorRT left the whole model in PyTorch ({proof}).")
 
-    def write(folder: Path) -> str:
+    def write(folder: Path) -> dict[str, Any]:
         with quietly():
             torch_tensorrt.save(module, str(folder / "model.pt2"), retrace=False)
-        return "torch_tensorrt"
+        return {"kind": "torch_tensorrt", "library": libraries.import_tensorrt().__name__}
 
-    return Built(module, write)
-
-
-def _onnxruntime(path: Path, provider: str) -> Built:
-    def write(folder: Path) -> str:
-        for file in (path, *OnnxFile(path).weight_files):
-            target = folder / ("model.onnx" if file == path else file.relative_to(path.parent))
-            target.parent.mkdir(parents=True, exist_ok=True)
-            target.write_bytes(file.read_bytes())
-        return "onnxruntime"
-
-    runner = OrtRunner(path, provider)
-    return Built(runner, write, {"provider": runner.what_ran().detail})
+    if subject.dynamic:  # a captured engine must never see another shape
+        return Built(_ForOneShape(in_graph(copy.deepcopy(module), *inputs), module, inputs), write)
+    return Built(in_graph(module, *inputs), write)
 
 
-def _tensorrt(subject: Subject, variant: Variant, fields: dict[str, Any]) -> Built:
-    plan = build_engine(subject.onnx(variant), subject.shapes)
-    runner = TrtRunner(plan, cuda_graph=True)
-    runner(*subject.inputs_for(variant))  # compiling its kernels is a part of the build
+def _onnxruntime(subject: Subject, variant: Variant, provider: str) -> Built:
+    path, fast = subject.onnx(variant.precision, variant.rules), provider == "cuda"
+    runner = OrtRunner(path, provider, cuda_graph=fast, channels_last=fast)
 
-    def write(folder: Path) -> str:
-        plan.save(folder / "model.plan")
-        return "tensorrt"
+    def write(folder: Path) -> dict[str, Any]:
+        _copy_onnx(path, folder)
+        return {"kind": "onnxruntime", **runner.settings}
 
-    values = {
+    return Built(runner, write)
+
+
+def _tensorrt(subject: Subject, variant: Variant) -> Built:
+    lane, inputs = _one_lane(subject, variant), subject.inputs_for(variant.precision)
+    path = lane.onnx(variant.precision, variant.rules)
+    plan = build_engine(path, lane.shapes)
+    fn: Any = (runner := TrtRunner(plan, cuda_graph=True))
+    if variant.lanes > 1:
+        fn = CudaGraph(Lanes(runner, [runner.context() for _ in range(variant.lanes)]), *inputs)
+    fn(*inputs)  # compiling its kernels is a part of the build
+    kernels = runner.kernels.path
+    command = ["nbhelpers", "build", "model.onnx", "--out", "model.plan"]
+    for name, limits in lane.shapes.items():
+        command += ["--range", f"{name}=" + ",".join("x".join(map(str, s)) for s in limits)]
+    how = {
+        "kind": "tensorrt",
         "library": libraries.import_tensorrt().__name__,
-        "inputs": {spec.name: spec.dtype for spec in runner.inputs},
-        "outputs": runner.outputs,
+        "inputs": list(subject.inputs),
+        "outputs": {
+            name: str(kind).removeprefix("torch.") for name, kind in runner.outputs.items()
+        },
+        "lanes": variant.lanes,
+        "rebuild": shlex.join(command),
     }
-    return Built(runner, write, values, {**fields, "plan_cached": plan.cached})
+
+    def write(folder: Path) -> dict[str, Any]:
+        plan.save(folder / "model.plan")
+        _copy_onnx(path, folder)
+        if kernels.exists():
+            shutil.copyfile(kernels, folder / "kernels.bin")
+        return how
+
+    return Built(fn, write, {"plan_cached": plan.cached, "warnings": runner.warnings})
+
+
+def _copy_onnx(path: Path, folder: Path) -> None:
+    for file in (path, *OnnxFile(path).weight_files):
+        target = folder / ("model.onnx" if file == path else file.relative_to(path.parent))
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, target)

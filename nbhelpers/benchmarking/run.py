@@ -1,8 +1,10 @@
 """Which back end is fastest for this model on this machine, and is it still right?"""
 
+import math
 import tempfile
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,25 +12,27 @@ import torch
 
 from nbhelpers import machine
 from nbhelpers.benchmarking import backends as back_ends
-from nbhelpers.benchmarking.backends import BACKENDS, Built, Subject, Variant
-from nbhelpers.benchmarking.keep import earlier_files, keep
-from nbhelpers.errors import BadInput, brief
-from nbhelpers.measuring.accuracy import gate
-from nbhelpers.measuring.complexity import count
+from nbhelpers.benchmarking import reference as references
+from nbhelpers.benchmarking import tuning
+from nbhelpers.benchmarking.backends import BACKENDS, Built, Variant
+from nbhelpers.benchmarking.folder import require_replaceable
+from nbhelpers.benchmarking.keep import Keeper, Write
+from nbhelpers.benchmarking.subject import Subject
+from nbhelpers.errors import BadInput
 from nbhelpers.measuring.memory import gpu_memory_mb, release_unused
+from nbhelpers.measuring.metrics import Score
 from nbhelpers.measuring.results import Results, Row, failed_row, passed
-from nbhelpers.measuring.tensors import tensors_in
+from nbhelpers.measuring.trial import Trial
 from nbhelpers.paths import StrPath
 from nbhelpers.runtimes import libraries, profiles
-from nbhelpers.runtimes.export import Flat, Inputs, name_inputs
-from nbhelpers.runtimes.onnx_file import OnnxFile
-from nbhelpers.runtimes.ort_runner import OrtRunner
+from nbhelpers.runtimes.advice import explain
+from nbhelpers.runtimes.calls import Inputs
 
-Score = Callable[..., dict[str, Any]]
+RIVALS = (("torch.compile",), ("tensorrt", "torch-tensorrt"))
 
 
 def benchmark(
-    model: torch.nn.Module | StrPath,
+    model: torch.nn.Module | torch.export.ExportedProgram | StrPath,
     inputs: Inputs,
     *,
     name: str | None = None,
@@ -41,43 +45,56 @@ def benchmark(
     score: Score | None = None,
     save: StrPath | None = None,
     results: Results | None = None,
+    check_inputs: Sequence[Inputs] = (),
+    mismatch: float = 0.0,
+    seconds: float = 0.5,
+    reference: Any = None,
+    keep_fp32: Sequence[str] = (),
+    search_seconds: float = tuning.SECONDS,
+    exact: bool = False,
 ) -> Results:
     """Build, check and time a module or an ONNX file on each back end, and return the rows.
 
     The first row is the reference: eager FP32, or ONNX Runtime for a file. `backends` defaults to
-    all that can run here. One that fails becomes a row with the reason. `score(fn, *inputs)`
-    returns task-accuracy fields for a row. `save` keeps the fastest variant that passed. Rows are
-    added to `results`, if given, as they finish. The model itself is never changed.
+    all that can run here. One that fails becomes a row with the reason. Each is checked on
+    `inputs`, a second input, `check_inputs` and across `shapes`. `score` is a `Metric`, or a
+    function `score(fn, *inputs)` that returns metrics by name. `save` keeps the variant whose saved
+    form is fastest. Rows are added to `results` as they finish. The model is never changed.
+
+    A file is checked against `reference`, a module or its outputs, and in FP16 leaves `keep_fp32`
+    as it is. A `+tuned` back end searches for `search_seconds`, with only `exact` rules if asked.
     """
     device = device or ("cuda" if machine.gpu() else "cpu")
     if device not in ("cuda", "cpu"):
         raise BadInput(f"device must be 'cuda' or 'cpu', not {device!r}.")
+    if not (seconds > 0 and search_seconds >= 0 and (tolerance is None or tolerance >= 0)):
+        raise BadInput("seconds must be positive, and search_seconds and tolerance at least 0.")
+    if not isinstance(check_inputs, list | tuple):
+        raise BadInput("check_inputs must be a list of calls, each like `inputs`.")
     if device == "cuda":
         libraries.require_gpu("device='cuda'")
     folder = None if save is None else Path(save).expanduser()
     if folder:
-        earlier_files(folder)
+        require_replaceable(folder)
     results = Results() if results is None else results
+    results.require_live()
 
     with tempfile.TemporaryDirectory() as scratch, torch.backends.cudnn.flags(True, True):
-        subject = _subject(model, inputs, shapes, device, Path(scratch))
+        subject = Subject.of(model, inputs, shapes, device, Path(scratch))
+        subject.keep_fp32 = keep_fp32
         variants = _variants(subject, backends, precision)
-        expected, facts = _reference(subject, variants[0])
         default = subject.model.name if isinstance(subject.model, Path) else type(model).__name__
-        trial = _Trial(subject, expected, {"model": name or default, **facts}, results, score)
-        fastest = float("inf")
+        settings = {"score": score, "tolerance": tolerance, "mismatch": mismatch}
+        trial, outputs = references.trial_for(
+            subject, reference, check_inputs, results, model=name or default, **settings
+        )
+        timing = {"seconds": seconds, "repetitions": repetitions}
+        race = _Race(subject, trial, timing, search_seconds, exact, reference is None)
         for variant in variants:
-            row, built = trial.run(variant, repetitions, tolerance)
-            if folder and built and passed(row) and row["median_ms"] < fastest:
-                try:
-                    keep(built, row, subject.inputs_for(variant), expected, folder)
-                except Exception as error:  # it still has its row, and the next best stays saved
-                    row["save_error"] = brief(error)
-                else:
-                    fastest = row["median_ms"]
-                    for other in results.select(model=row["model"], batch=row["batch"]):
-                        other["saved"] = other is row
-            del built
+            race.enter(variant, variants)
+        race.finish()
+        if folder:
+            Keeper(subject, trial, outputs, folder).keep_fastest(race.tried, results)
     return results
 
 
@@ -87,127 +104,103 @@ def recommend(results: Results, **where: Any) -> str:
     if not rows:
         return "No variant passed its check."
     best, *others = sorted(rows, key=lambda row: row["median_ms"])
+    # A back end's own untuned row is no rival.
+    others = [row for row in others if row["backend"] != best["backend"]] or others
     text = f"Fastest that passed: {best['label']}, {best['median_ms']:.3g} ms"
     rivals = {row["label"]: row for row in (rows[0], *others[:1]) if row is not best}
     for label, row in rivals.items():
         text += f"; {results.speedup(best, row):.2f}x {label}"
-    if others and results.speedup(best, others[0]) < 1.05:
-        text += ". The first two are within 5%, so take the one that is simpler to ship"
+    margin = results.speedup(best, others[0]) - 1 if others else math.inf
+    if margin <= max(row.get("spread") or 0 for row in (best, *others[:1])):
+        text += ". That is a tie, inside their spread, so take the one that is simpler to ship"
+    elif margin < 0.05:
+        text += ". Those two are within 5%, so take the one that is simpler to ship"
+    for row in (row for row in rows if row.get("saved") and row is not best):
+        text += f". Saved instead, as the fastest in its saved form: {row['label']}"
     return text + "."
-
-
-def _subject(
-    model: Any, inputs: Inputs, shapes: profiles.Shapes | None, device: str, scratch: Path
-) -> Subject:
-    ranges = profiles.tidy(shapes)
-    if isinstance(model, torch.nn.Module):
-        named = name_inputs(model, inputs)
-    elif isinstance(model, str | Path):
-        file = OnnxFile(model)
-        model, names, given = file.path, [value.name for value in file.inputs], tensors_in(inputs)
-        named = dict(inputs) if isinstance(inputs, dict) else dict(zip(names, given, strict=False))
-        if len(given) != len(names) or named.keys() != set(names):
-            raise BadInput(f"{model.name} takes the inputs {names}.")
-        named = {name: named[name] for name in names}
-        ranges = {name: [list(tensor.shape)] * 3 for name, tensor in named.items()} | ranges
-    else:
-        raise BadInput(
-            f"The model must be an nn.Module or an ONNX file, not {type(model).__name__}."
-        )
-    for name in ranges.keys() - named.keys():
-        raise BadInput(f"shapes names {name!r}, but the inputs are {list(named)}.")
-    on_device = {name: tensor.detach().to(device).contiguous() for name, tensor in named.items()}
-    return Subject(model, on_device, hasattr(inputs, "keys"), ranges, device, scratch)
 
 
 def _variants(
     subject: Subject, names: Sequence[str] | None, precision: str | None
 ) -> list[Variant]:
-    if isinstance(subject.model, Path):
-        own = OnnxFile(subject.model).precision
-        if precision not in (None, own):
-            raise BadInput(f"An ONNX file runs in its own precision, {own}, not in {precision}.")
-        names = (
-            back_ends.everything(subject.model, subject.device, None) if names is None else names
-        )
-        chosen = [Variant.parse(name, None, subject.device).backend for name in names]
-        return [Variant(backend, own) for backend in dict.fromkeys(["onnxruntime", *chosen])]
     if names is None:
         names = back_ends.everything(subject.model, subject.device, precision)
+    if isinstance(subject.model, Path):
+        variants = [Variant("onnxruntime", subject.precisions(precision)[0])]
+        for name in names:
+            backend = Variant.parse(name, None, subject.device).backend
+            wanted = name.partition(":")[2] or precision or ("fp16" if subject.keep_fp32 else None)
+            variants.append(Variant(backend, subject.precisions(wanted)[-1]))
+        return list(dict.fromkeys(variants))
     parsed = [Variant.parse(name, precision, subject.device) for name in names]
     return list(dict.fromkeys([Variant("eager", "fp32"), *parsed]))
 
 
-def _reference(subject: Subject, variant: Variant) -> tuple[Any, Row]:
-    """Return the output that every variant must match, and what all their rows have in common."""
-    inputs = subject.inputs_for(variant)
-    batch = len(inputs[0]) if inputs[0].ndim else 1
-    macs: int | None
-    try:
-        if isinstance(subject.model, Path):
-            expected = OrtRunner(subject.model)(*inputs)
-            params, macs = OnnxFile(subject.model).count([tensor.shape for tensor in inputs])
-        else:
-            module = Flat(*subject.module(variant))
-            with torch.no_grad():
-                expected = module(*inputs)
-            counted = count(module, *inputs)
-            params, macs = counted.params, counted.macs
-    except Exception as error:  # the user's own code, which may raise anything
-        shapes = {name: tuple(tensor.shape) for name, tensor in subject.inputs.items()}
-        raise BadInput(f"The model does not run on inputs {shapes}. {brief(error)}") from error
-    return expected, {"batch": batch, "params": params, "macs": macs and macs // batch}
+@dataclass
+class _Race:
+    """Takes each variant from a build to a row, and holds on only to those that may yet win."""
 
+    subject: Subject
+    trial: Trial
+    timing: dict[str, Any]
+    search_seconds: float
+    exact: bool
+    own_reference: bool
+    tried: list[tuple[Row, str, Write | None]] = field(default_factory=list)
+    held: dict[Variant, tuple[Row, Built]] = field(default_factory=dict)
 
-class _Trial:
-    """Takes one variant after another from a build to a finished row."""
-
-    def __init__(
-        self, subject: Subject, expected: Any, facts: Row, results: Results, score: Score | None
-    ) -> None:
-        self.subject, self.expected, self.facts = subject, expected, facts
-        self.results, self.score = results, score
-        self.reference_top1: float | None = None
-
-    def run(
-        self, variant: Variant, repetitions: int | None, tolerance: float | None
-    ) -> tuple[Row, Built | None]:
-        place = {"scope": "on device", "device": self.subject.device, **self.facts}
-        backend, built = BACKENDS[variant.backend][1], None
-        row = failed_row(variant.label, backend, "", precision=variant.precision, **place)
+    def enter(self, variant: Variant, everyone: list[Variant]) -> None:
+        subject, trial, built = self.subject, self.trial, None
+        place = {"scope": "on device", "device": subject.device, **trial.fields}
+        backend, inputs = BACKENDS[variant.backend][1], subject.inputs_for(variant.precision)
         try:
             before, started = self._memory(), time.perf_counter()
-            built = back_ends.build(self.subject, variant)
-            fields = {**self.facts, "build_s": time.perf_counter() - started, **built.fields}
-            inputs = self.subject.inputs_for(variant)
-            one = Results(machine=self.results.machine)
-            one.run(
-                fields.pop("label", variant.label),
-                built.fn,
-                *inputs,
-                expected=self.expected,
-                tolerance=tolerance,
-                strict=False,
-                repetitions=repetitions,
-                **fields,
+            if variant.tuned:
+                plain = self.held.get(replace(variant, tuned=False), (None, None))[1]
+                built = tuning.Search(subject, trial, variant, self.search_seconds, self.exact).run(
+                    plain
+                )
+            else:
+                built = back_ends.build(subject, variant)
+            fields = {"build_s": time.perf_counter() - started, **built.fields}
+            row = trial.row(
+                fields.pop("label", variant.label), built.fn, *inputs, **self.timing, **fields
             )
-            row = one.rows[0]
-            if self.subject.device == "cuda":
+            if subject.device == "cuda" and not variant.tuned:
                 row["memory_mb"] = self._memory(lambda: built.fn(*inputs)) - before
-            if self.score:
-                self._gate(row, self.score(built.fn, *inputs))
+            if isinstance(subject.model, Path) and self.own_reference and not self.tried:
+                row |= {"error": None, "checked": references.UNCHECKED}
         except Exception as error:  # any back end may raise anything; the others still run
-            row |= {"status": "failed", "reason": brief(error)}
-        self.results.add(row)
-        where = {key: row[key] for key in ("model", "batch", "scope", "device")}
-        return self.results.row(row["label"], **where), built
+            row = failed_row(
+                variant.label, backend, explain(error), precision=variant.precision, **place
+            )
+        trial.results.add(row)
+        row = trial.results.row(
+            row["label"], **{key: row[key] for key in ("model", "batch", "scope", "device")}
+        )
+        self.tried.append((row, variant.precision, built.write if built else None))
+        if built and row["median_ms"]:
+            self.held[variant] = row, built
+        waiting = [
+            replace(v, tuned=False) for v in everyone[everyone.index(variant) + 1 :] if v.tuned
+        ]
+        self.held = {v: self.held[v] for v in self.held if v in (*self._finalists(), *waiting)}
 
-    def _gate(self, row: Row, accuracy: Row) -> None:
-        row |= accuracy
-        if "top1" in row:
-            if self.reference_top1 is None:
-                self.reference_top1 = row["top1"]
-            gate(row, self.reference_top1 - row["top1"], row.get("images", 100))
+    def finish(self) -> None:
+        calls = {}
+        for variant in self._finalists():
+            row, built = self.held[variant]
+            calls[row["label"]] = (built.fn, *self.subject.inputs_for(variant.precision))
+        if len(calls) > 1:
+            self.trial.race(calls, **self.timing)
+        self.held.clear()
+
+    def _finalists(self) -> list[Variant]:
+        """Return the three fastest that passed, and the fastest of each rival."""
+        right = [variant for variant, (row, _) in self.held.items() if passed(row)]
+        right.sort(key=lambda variant: self.held[variant][0]["median_ms"])
+        bests = [v for names in RIVALS for v in [v for v in right if v.backend in names][:1]]
+        return list(dict.fromkeys([*right[:3], *bests]))
 
     def _memory(self, call: Callable[[], Any] = lambda: None) -> float:
         """Return the GPU memory held after `call`, which includes the peak that it needed."""

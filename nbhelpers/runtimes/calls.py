@@ -42,6 +42,18 @@ def name_inputs(model: torch.nn.Module, inputs: Inputs) -> dict[str, torch.Tenso
     return named
 
 
+def in_order(given: Any, names: list[str], start: str) -> dict[str, torch.Tensor]:
+    """Return the tensors of a call, matched to `names` by key or by position."""
+    if isinstance(given, Mapping):
+        found = {key: tensors[0] for key, value in given.items() if (tensors := tensors_in(value))}
+    else:
+        tensors = tensors_in(given)
+        found = dict(zip(names, tensors, strict=True)) if len(tensors) == len(names) else {}
+    if found.keys() != set(names):
+        raise BadInput(f"{start} the inputs {names}.")
+    return {name: found[name] for name in names}
+
+
 class Flat(torch.nn.Module):
     """Any model in an engine's form: tensors in by position, a tensor or a flat tuple out."""
 

@@ -1,15 +1,10 @@
-import runpy
-
 import pytest
 import torch
 import torchvision
+from awkward_models import Does
 from torch import nn
 
-from nbhelpers import NbhelpersError, benchmark, compare
-from nbhelpers.benchmarking import backends
-from nbhelpers.benchmarking.keep import keep
-from nbhelpers.benchmarking.run import _subject, recommend
-from nbhelpers.measuring.tensors import tensors_in
+from nbhelpers import Metric, NbhelpersError, Results, benchmark, export_onnx, recommend
 
 QUICK = {"device": "cpu", "repetitions": 3}
 
@@ -67,37 +62,98 @@ def test_an_onnx_file_is_counted_and_run(dense_onnx):
     )
 
 
-def test_a_folder_with_other_files_is_refused(tmp_path):
-    (tmp_path / "run.py").write_text("mine")
-    with pytest.raises(NbhelpersError, match=r"already holds run\.py"):
-        benchmark(nn.ReLU(), torch.ones(2), save=tmp_path, **QUICK)
-    assert (tmp_path / "run.py").read_text() == "mine"
+def test_an_onnx_file_is_unchecked_until_it_has_a_reference(dense_onnx):
+    (path, weight), x = dense_onnx(), torch.randn(3, 16)
+    (row,) = benchmark(path, x, **QUICK).rows
+    assert (row["error"], row["checked"][:9]) == (None, "UNCHECKED")
+    for reference, status in [(x @ weight, "ok"), (x @ weight.T, "wrong"), (nn.Tanh(), "wrong")]:
+        assert benchmark(path, x, reference=reference, **QUICK).rows[0]["status"] == status
 
 
-@pytest.mark.parametrize(
-    ("backend", "device"),
-    [("eager", "cpu"), ("onnxruntime", "cpu")]
-    + [
-        pytest.param(backend, "cuda", marks=pytest.mark.gpu)
-        for backend in ("torch.compile", "torch-tensorrt", "tensorrt", "onnxruntime-tensorrt")
-    ],
-)
-def test_what_is_saved_runs_by_itself_at_another_size(scorer, tmp_path, backend, device):
+def test_an_fp32_file_runs_in_fp16_and_says_how_a_cpu_computes(tmp_path):
+    x = 300 + torch.randn(4, 64)
+    path = export_onnx(nn.Linear(64, 9).eval(), x, tmp_path / "m.onnx")
+    row = benchmark(path, x, precision="fp16", **QUICK).rows[1]
+    assert (row["precision"], row["status"]) == ("fp16", "ok")
+    assert "computes in FP32" in row["ran"]
+    row = benchmark(path, x, precision="fp16", keep_fp32=["Nothing"], **QUICK).rows[1]
+    assert "no node or operator named ['Nothing']" in row["reason"]
+
+
+def test_a_fault_on_a_check_input_fails_the_row_and_is_named():
+    quiet, loud = torch.randn(4, 64), 300 + torch.randn(4, 64)
+    assert benchmark(RmsNorm(), quiet, backends=["eager:fp16"], **QUICK).rows[1]["status"] == "ok"
+    row = benchmark(RmsNorm(), quiet, backends=["eager:fp16"], check_inputs=[loud], **QUICK).rows[1]
+    assert (row["status"], row["worst"][:13]) == ("wrong", "check input 1")
+
+
+def test_every_variant_is_checked_across_the_range():
+    model = Does(lambda _, x, y: x / x.square().sum(1, keepdim=True).sqrt())
+    shapes = {"x": ((1, 8), (2, 16), (4, 900))}
+    x = 20 + torch.rand(2, 16)
+    good, bad = benchmark(model, x, backends=["eager:fp16"], shapes=shapes, **QUICK).rows
+    assert all(size in good["checked"] for size in ("min (1x8)", "max (4x900)", "an odd size"))
+    assert (bad["status"], bad["worst"][:3]) == ("wrong", "max")
+
+
+def test_inputs_are_matched_by_name_and_a_misfit_is_refused(scorer):
     model, inputs, shapes = scorer
-    given, variant = inputs(2, 6), backends.Variant(backend, "fp32")
-    subject = _subject(model, given, shapes, device, tmp_path)
-    built, folder = backends.build(subject, variant), tmp_path / "out"
-    for _ in range(2):  # a second save replaces the first
-        keep(built, {"tolerance": 0.01}, subject.inputs_for(variant), model(**given), folder)
-    assert "nbhelpers" not in (folder / "run.py").read_text()
-    saved = runpy.run_path(str(folder / "run.py"), run_name="__main__")["model"]
-    other = inputs(3, 9)
-    with torch.no_grad():
-        assert compare(saved(*(x.to(device) for x in tensors_in(other))), model(**other))
+    turned = dict(reversed(inputs(3, 9).items()))
+    options = {"backends": ["onnxruntime"], "shapes": shapes, **QUICK}
+    arrays = {name: x.numpy() for name, x in inputs(2, 6).items()}
+    assert benchmark(model, arrays, check_inputs=[turned], **options).rows[1]["status"] == "ok"
+    with pytest.raises(NbhelpersError, match="check input 1 does not fit"):
+        benchmark(model, inputs(2, 6), check_inputs=[inputs(2, 99)], **options)
+
+
+def test_a_metric_decides_and_any_tolerance_can_be_stored(tmp_path):
+    model, x, gate = nn.Linear(64, 9), torch.randn(4, 64), Metric("f1", lambda fn, x: 90.0)
+    for options, status in [
+        ({"tolerance": 1e-9}, "wrong"),
+        ({"tolerance": 1e-9, "score": gate}, "ok"),
+        ({"tolerance": float("inf")}, "ok"),
+    ]:
+        results = benchmark(model, x, backends=["eager:fp16"], **options, **QUICK)
+        assert (results.rows[1]["status"], results.rows[1]["error"] > 1e-9) == (status, True)
+        results.save(tmp_path / "r.json")
+
+
+def test_finalists_are_timed_in_turns_and_a_narrow_margin_is_a_tie():
+    results = benchmark(nn.Linear(8, 8), torch.randn(2, 8), backends=["onnxruntime"], **QUICK)
+    assert [row["interleaved"] for row in results.rows] == [True, True]
+    for ms, tie in [(1.02, True), (1.2, False)]:
+        rows = [
+            row | {"median_ms": m, "spread": 0.03}
+            for row, m in zip(results.rows, (1, ms), strict=True)
+        ]
+        assert ("tie" in recommend(Results(rows))) == tie
 
 
 @pytest.mark.parametrize("side", [32, 34])
-def test_a_tuned_row_uses_a_rewrite_that_fits_the_image(side):
+def test_a_tuned_row_reports_each_step_and_remembers_its_decision(side):
     model, x = torchvision.models.resnet18(), torch.randn(1, 3, side, side)
-    row = benchmark(model, x, backends=["eager+tuned"], **QUICK).rows[1]
-    assert (row["label"], row["status"]) == ("PyTorch eager FP32, rewritten", "ok")
+    first, again = (benchmark(model, x, backends=["eager+tuned"], **QUICK).rows[1] for _ in "ab")
+    assert (first["label"], first["status"]) == ("PyTorch eager FP32, rewritten", "ok")
+    outcomes = {step["step"]: step["outcome"] for step in first["steps"]}
+    assert "stem" in outcomes
+    assert set(outcomes.values()) <= {"kept", "no faster"}
+    # A remembered gain has to show again, so only a decision to keep nothing is sure to stand.
+    assert again["search_cached"] or "kept" in outcomes.values()
+
+
+def test_the_search_keeps_no_wrong_rule_and_stays_inside_its_limits(monkeypatch):
+    from nbhelpers.benchmarking.rules import RULES
+    from nbhelpers.benchmarking.rules.graph import aten
+
+    def drop_dense(graph, node):
+        return node.target is aten.linear.default and graph.put(node, nn.Identity(), node.args[0])
+
+    def steps(**options):
+        model = nn.Sequential(nn.Linear(256, 256), nn.GELU())
+        rows = benchmark(model, torch.randn(64, 256), backends=["eager+tuned"], **options, **QUICK)
+        assert rows.rows[1]["status"] == "ok"
+        return {step["step"]: step["outcome"] for step in rows.rows[1]["steps"]}
+
+    monkeypatch.setitem(RULES, "too good", drop_dense)
+    assert steps(exact=True) == {"too good": "failed"}
+    assert steps(search_seconds=0) == dict.fromkeys(["tanh GELU", "too good"], "no time left")

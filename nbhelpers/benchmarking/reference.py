@@ -1,0 +1,85 @@
+"""What every variant of a model is held to: its reference, and the calls that it is checked on."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from nbhelpers.benchmarking.subject import Subject
+from nbhelpers.errors import BadInput
+from nbhelpers.measuring.agreement import compare
+from nbhelpers.measuring.cases import copied
+from nbhelpers.measuring.complexity import count
+from nbhelpers.measuring.results import Results
+from nbhelpers.measuring.tensors import tensors_in
+from nbhelpers.measuring.trial import Trial
+from nbhelpers.runtimes import tracing
+from nbhelpers.runtimes.advice import explain
+from nbhelpers.runtimes.baselines import cast
+from nbhelpers.runtimes.calls import Flat
+from nbhelpers.runtimes.onnx_file import OnnxFile
+from nbhelpers.runtimes.ort_runner import OrtRunner
+
+UNCHECKED = "UNCHECKED: the file is its own reference; give its module or outputs as reference="
+
+
+def trial_for(
+    subject: Subject, given: Any, check_inputs: Sequence[Any], results: Results, **settings: Any
+) -> tuple[Trial, list[str]]:
+    """Return the trial for this subject, and the names of its outputs."""
+    inputs = tuple(subject.inputs_for("fp32"))
+    batch = len(inputs[0]) if inputs[0].ndim else 1
+    if given is not None and not isinstance(subject.model, Path):
+        raise BadInput("reference= is for an ONNX file. A module's reference is itself in FP32.")
+    try:
+        reference, names, params, macs = _run_once(subject, given, inputs)
+        facts: Any = {"batch": batch, "params": params, "macs": macs and macs // batch}
+        expected = None if given is None or callable(given) else tensors_in(given)
+        trial = Trial(results, reference, *inputs, expected=expected, **settings, **facts)
+        first = trial.cases()[0].expected
+    except Exception as error:  # the user's own code, which may raise anything
+        shapes = {name: tuple(x.shape) for name, x in subject.inputs.items()}
+        raise BadInput(f"The model does not run on inputs {shapes}. {explain(error)}") from error
+    for number, call in enumerate(check_inputs, 1):
+        call = subject.another_call(call, name := f"check input {number}")
+        try:
+            trial.also(name, call)
+        except Exception as error:
+            raise BadInput(f"The model does not run on {name}. {explain(error)}") from error
+    left_out = []
+    for name, call in subject.across_the_range():
+        left_out.append(name)
+        with suppress(Exception):  # cutting or repeating may not give a valid input
+            trial.also(name, call)
+            answer = trial.further[-1].expected
+            (left_out if compare(answer, answer) else trial.further).pop()
+    if isinstance(subject.model, Path) and given is None:
+        trial.caveat += ", against ONNX Runtime on the CPU"
+    if left_out:
+        trial.caveat += f"; NOT at {', '.join(left_out)}, where the reference fails"
+    alone = len(tensors_in(first)) == 1
+    return trial, [name or ("output" if alone else f"output_{i}") for i, name in enumerate(names)]
+
+
+def _run_once(subject: Subject, given: Any, inputs: Any) -> tuple[Any, list[str], int, int | None]:
+    """Return the reference, the names of its outputs, and its parameters and MACs."""
+    if isinstance(subject.model, Path):
+        file, reference = OnnxFile(subject.model), given
+        if isinstance(given, torch.nn.Module):
+            call = subject.inputs if subject.by_keyword else inputs
+            reference = Flat(cast(given, torch.float32, device=subject.device), call)
+        elif not callable(given):
+            reference = OrtRunner(subject.model)
+        names = [value.name for value in file.model.graph.output]
+        return reference, names, *file.count([x.shape for x in inputs])
+    model, arguments = subject.module("fp32")
+    with torch.no_grad():
+        (watched := tracing.Watched(model, arguments))(*copied(inputs))
+    if watched.seen.changed:
+        tracing.refuse_state(model, arguments, watched.seen.changed)
+    params, macs = sum(weight.numel() for weight in model.parameters()), None
+    with suppress(Exception):  # the counter cannot follow every model
+        macs = count(Flat(model, arguments), *copied(inputs)).macs
+    return Flat(model, arguments), watched.seen.outputs, params, macs
