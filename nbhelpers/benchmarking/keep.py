@@ -1,133 +1,183 @@
-"""Saving the winning variant with a script that runs it without this package."""
+"""Saving the variant whose saved form is fastest, with a script that needs none of this package."""
 
+import ast
 import json
+import os
+import re
+import runpy
 import shutil
 import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib import metadata
 from pathlib import Path
-from string import Template
+from typing import Any
 
 import torch
 
-from nbhelpers.benchmarking.backends import Built
-from nbhelpers.errors import BadInput
-from nbhelpers.measuring.results import Row
+from nbhelpers import machine
+from nbhelpers.benchmarking import folder as on_disk
+from nbhelpers.benchmarking.subject import Subject
+from nbhelpers.display.reports import report
+from nbhelpers.errors import WrongAnswer
+from nbhelpers.measuring import distance
+from nbhelpers.measuring.cases import like
+from nbhelpers.measuring.memory import release_unused
+from nbhelpers.measuring.results import Results, Row, passed
 from nbhelpers.measuring.tensors import tensors_in
+from nbhelpers.measuring.trial import Trial
+from nbhelpers.progress import quietly
+from nbhelpers.runtimes import standalone
+from nbhelpers.runtimes.advice import explain
+from nbhelpers.runtimes.onnx_file import OnnxFile
+from nbhelpers.runtimes.ort_runner import input_spec
 
-MANIFEST = "saved.json"
-
-SCRIPT = Template('''\
-"""Load the saved model and check it on the saved example: python run.py"""
-
-from pathlib import Path
-
-import torch
-
-HERE = Path(__file__).parent
-$loader
-
-if __name__ == "__main__":
-    example = torch.load(HERE / "example.pt")
-    with torch.no_grad():
-        outputs = model(*example["inputs"])
-    outputs = outputs if isinstance(outputs, (tuple, list)) else [outputs]
-    for output, expected in zip(outputs, example["outputs"], strict=True):
-        output, expected = (t.cpu().double().nan_to_num(1e9, 1e9, -1e9) for t in (output, expected))
-        assert (output - expected).norm() <= $tolerance * expected.norm(), "The output has changed."
-    print("The saved model gives the expected output:", [tuple(o.shape) for o in outputs])
-''')
-
-LOADERS = {
-    "eager": 'model = torch.export.load(HERE / "model.pt2").module()\n',
-    "torch_compile": """\
-import torch._inductor.config
-
-torch._inductor.config.freezing = True
-# "reduce-overhead" replays a CUDA graph, and reuses its output: clone what you keep.
-model = torch.compile(torch.export.load(HERE / "model.pt2").module(), mode="reduce-overhead")
-""",
-    "torch_tensorrt": """\
-import importlib.util
-import sys
-
-if importlib.util.find_spec("tensorrt_rtx"):
-    sys.modules["tensorrt.plugin"] = None  # TensorRT-RTX ships it empty, which trips the next line
-import torch_tensorrt
-
-model = torch_tensorrt.load(str(HERE / "model.pt2")).module()
-""",
-    "onnxruntime": """\
-import onnxruntime
-
-session = onnxruntime.InferenceSession(HERE / "model.onnx", providers=["$provider"])
-assert session.get_providers()[0] == "$provider", "The provider did not load."
-
-
-def model(*inputs):
-    feed = {spec.name: x.cpu().numpy() for spec, x in zip(session.get_inputs(), inputs)}
-    return [torch.from_numpy(output) for output in session.run(None, feed)]
-""",
-    "tensorrt": """\
-import $library as trt
-
-runtime = trt.Runtime(trt.Logger())
-engine = runtime.deserialize_cuda_engine((HERE / "model.plan").read_bytes())
-assert engine, "A plan runs only with the TensorRT version and the kind of GPU that built it."
-context, stream = engine.create_execution_context(), torch.cuda.Stream()
-INPUTS = $inputs
-OUTPUTS = $outputs
-
-
-def model(*inputs):
-    tensors = {n: x.to("cuda", t).contiguous() for (n, t), x in zip(INPUTS.items(), inputs)}
-    for name, tensor in tensors.items():
-        assert context.set_input_shape(name, tuple(tensor.shape)), f"{name} is out of range."
-    for name, dtype in OUTPUTS.items():
-        shape = tuple(context.get_tensor_shape(name))
-        tensors[name] = torch.empty(shape, dtype=dtype, device="cuda")
-    for name, tensor in tensors.items():
-        context.set_tensor_address(name, tensor.data_ptr())
-    stream.wait_stream(torch.cuda.current_stream())
-    assert context.execute_async_v3(stream.cuda_stream)
-    torch.cuda.current_stream().wait_stream(stream)
-    return [tensors[name] for name in OUTPUTS]
-""",
+Write = Callable[[Path], dict[str, Any]]
+_TENSORRT = ("tensorrt", "tensorrt-rtx")
+NEEDS = {
+    "onnxruntime": ("onnxruntime", "onnxruntime-gpu"),
+    "tensorrt": _TENSORRT,
+    "torch_tensorrt": (*_TENSORRT, "torch-tensorrt", "torch-tensorrt-rtx"),
 }
 
 
-def earlier_files(folder: Path) -> list[Path]:
-    """Return what an earlier save put in `folder`. Refuse a folder that holds anything else."""
-    if folder.exists() and not folder.is_dir():
-        raise BadInput(f"{folder} is a file. Give a new or empty folder to save to.")
-    present = [path for path in folder.glob("*") if path.name != "__pycache__"]
-    try:
-        ours = {MANIFEST, *json.loads((folder / MANIFEST).read_bytes())["files"]}
-    except (OSError, ValueError, KeyError, TypeError):
-        ours = set()
-    if strangers := sorted(path.name for path in present if path.name not in ours):
-        raise BadInput(f"{folder} already holds {strangers[0]}. Give a new or empty folder.")
-    return present
+@dataclass
+class Keeper:
+    """Saves one of a model's variants in `folder`. `outputs` names what the model returns."""
 
+    subject: Subject
+    trial: Trial
+    outputs: list[str]
+    folder: Path
 
-def keep(
-    built: Built, row: Row, inputs: list[torch.Tensor], expected: object, folder: Path
-) -> None:
-    """Write the variant, an example and run.py. An earlier save goes only once all is written."""
-    folder.mkdir(parents=True, exist_ok=True)
-    old = earlier_files(folder)
-    with tempfile.TemporaryDirectory(dir=folder.parent) as name:
-        staging = Path(name)
-        kind = built.write(staging)
-        loader = Template(LOADERS[kind]).substitute(built.script_values)
-        script = SCRIPT.substitute(loader=loader, tolerance=row["tolerance"])
-        (staging / "run.py").write_text(script, encoding="utf-8")
-        outputs = [tensor.cpu() for tensor in tensors_in(expected)]
-        torch.save(
-            {"inputs": [t.clone() for t in inputs], "outputs": outputs}, staging / "example.pt"
+    def keep_fastest(self, tried: list[tuple[Row, str, Write | None]], shown: Results) -> None:
+        """Time saved forms, the fastest row first, until no row left could beat the best."""
+        rows = [row for row, *_ in tried]
+        right = sorted((t for t in tried if passed(t[0])), key=lambda t: t[0]["median_ms"])
+        beside = self.folder.resolve().parent
+        beside.mkdir(parents=True, exist_ok=True)
+        place = beside if os.access(beside, os.W_OK) else None
+        with tempfile.TemporaryDirectory(dir=place, prefix=".saving-") as scratch:
+            best: tuple[Row, Path, dict[str, Any]] | None = None
+            for number, (row, precision, write) in enumerate(right):
+                if not write or (best and best[0]["saved_ms"] <= row["median_ms"]):
+                    break
+                try:
+                    facts = self._stage(row, precision, write, Path(scratch, str(number)))
+                except Exception as error:  # it still has its row, and the next best is tried
+                    row["save_error"] = explain(error)
+                    continue
+                if not best or row["saved_ms"] < best[0]["saved_ms"]:
+                    best = row, Path(scratch, str(number)), facts
+            if best and (reason := self._reason_to_leave(best[0], rows)):
+                best[0]["save_error"] = reason
+            elif best:
+                for row in rows:
+                    row["saved"] = row is best[0]
+                try:
+                    self._finish(*best, shown)
+                except Exception as error:  # a full disk, or a file put there in the meantime
+                    best[0].update(saved=False, save_error=explain(error))
+
+    def _reason_to_leave(self, winner: Row, rows: list[Row]) -> str | None:
+        """Never trade an earlier save for a worse one, when what was wanted has just failed."""
+        earlier = on_disk.read_manifest(self.folder).get("row", {}).get("label")
+        broken = [row["label"] for row in rows if not passed(row) or "save_error" in row]
+        if (
+            earlier
+            and broken
+            and (earlier in broken or (len(broken) == len(rows) - 1 and winner is rows[0]))
+        ):
+            return f"{broken[0]} failed, so the earlier save in {self.folder} was left as it was."
+        return None
+
+    def _stage(self, row: Row, precision: str, write: Write, staging: Path) -> dict[str, Any]:
+        """Write a variant, load it as a user would, and put that through the trial."""
+        staging.mkdir()
+        how, inputs = write(staging), self.subject.inputs_for(precision)
+        kind, cases = how["kind"], self.trial.cases()
+        how |= {"device": self.subject.device, "cuda_graph": row["cuda_graph"]}
+        how |= {
+            "compiles": kind == "torch_compile",
+            "returns_list": kind in ("tensorrt", "onnxruntime"),
+        }
+        facts = {"schema": 1, "inputs": self._inputs(precision, staging), "run": how}
+        (staging / "run.py").write_text(script(kind), encoding="utf-8")
+        (staging / on_disk.MANIFEST).write_text(json.dumps(facts))
+        with quietly(), torch.backends.cudnn.flags(True, True):
+            model = runpy.run_path(str(staging / "run.py"))["model"]
+            saved = self.trial.row(row["label"], model, *inputs, seconds=0.3)
+            if not passed(saved):
+                raise WrongAnswer(f"Its saved form is wrong. {saved['reason']}")
+            # Where only a task metric let it pass, it is held to the outputs that were scored.
+            own = (saved["error"] or 0) > (saved["tolerance"] or 0) and "gate" in row
+            examples = []
+            for case in cases:
+                given = like(case.inputs, tuple(inputs))
+                answer = [x.cpu() for x in tensors_in(model(*given) if own else case.expected)]
+                examples.append({"name": case.name, "inputs": list(given), "outputs": answer})
+            made = tensors_in(model(*inputs))
+        torch.save({**examples[0], "others": examples[1:]}, staging / "example.pt")
+        del model
+        release_unused()
+        row["saved_ms"] = saved["median_ms"]
+        outputs = [
+            {"name": name, "dtype": _name(x.dtype), "shape": list(x.shape)}
+            for name, x in zip(self.outputs, made, strict=True)
+        ]
+        tolerance = self.trial.tolerance and min(self.trial.tolerance, 1e30)
+        limits = {"tolerance": tolerance, "mismatch": self.trial.mismatch}
+        expected = "its own, as scored" if own else "the reference's"
+        return facts | {"outputs": outputs, "limits": limits, "expected_outputs": expected}
+
+    def _inputs(self, precision: str, staging: Path) -> list[dict[str, Any]]:
+        onnx = staging / "model.onnx"
+        axes = {v.name: input_spec(v).axes for v in OnnxFile(onnx).inputs} if onnx.exists() else {}
+        return [
+            {
+                "name": spec.name,
+                "dtype": _name(spec.dtype),
+                "shape": list(x.shape),
+                "min": spec.low,
+                "max": spec.high,
+                "axes": axes.get(spec.name) or [""] * x.ndim,
+            }
+            for spec, x in zip(
+                self.subject.specs(precision), self.subject.inputs.values(), strict=True
+            )
+        ]
+
+    def _finish(self, row: Row, staging: Path, facts: dict[str, Any], shown: Results) -> None:
+        names = ("torch", "numpy", *NEEDS.get(facts["run"]["kind"], ()))
+        versions = {name: metadata.version(name) for name in names if machine.version(name)}
+        pins = "".join(
+            f"{name}=={version.partition('+')[0]}\n" for name, version in versions.items()
         )
-        files = sorted(path.name for path in staging.iterdir())
-        manifest = json.dumps({"schema": 1, "files": files, "row": row}, indent=1)
-        (staging / MANIFEST).write_text(manifest, encoding="utf-8")
-        for path in old:
-            shutil.rmtree(path) if path.is_dir() else path.unlink()
-        for path in staging.iterdir():
-            shutil.move(path, folder / path.name)
+        (staging / "requirements.txt").write_text(pins)
+        shutil.copyfile(distance.__file__, staging / "check.py")
+        notes = [f"Saved: {row['label']}. To check it on this machine: python run.py"]
+        if rebuild := facts["run"].get("rebuild"):
+            notes += [f"For another GPU or TensorRT version, run there, in this folder: {rebuild}"]
+        report(shown, staging / "report.md", notes, model=row["model"], batch=row["batch"])
+        on_disk.carry_over(self.folder, staging)
+        files = sorted(path.name for path in staging.iterdir() if path.name != on_disk.MANIFEST)
+        facts |= {"versions": versions, "gpu": shown.machine.get("gpu"), "files": files, "row": row}
+        facts["run_sha256"] = on_disk.fingerprint(staging / "run.py")
+        (staging / on_disk.MANIFEST).write_text(json.dumps(facts, indent=1))
+        on_disk.replace_with(self.folder, staging)
+
+
+def script(kind: str) -> str:
+    """Return run.py: `standalone`, without the functions that only other back ends use."""
+    ending = f'\n\nmodel = Model(load_{kind})\n\nif __name__ == "__main__":\n    check(model)\n'
+    text = Path(standalone.__file__).read_text(encoding="utf-8") + ending
+    while True:
+        nodes = [node for node in ast.parse(text).body if isinstance(node, ast.FunctionDef)]
+        unused = [node for node in nodes if len(re.findall(rf"\b{node.name}[()]", text)) == 1]
+        if not unused:
+            return text
+        text = text.replace(f"{ast.get_source_segment(text, unused[0])}\n\n\n", "")
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
