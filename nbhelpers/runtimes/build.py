@@ -48,7 +48,7 @@ def build_engine(
         "shapes": ranges,
         "options": options,
     }
-    return cache.get_or_build(recipe, model.path, partial(_build, model, ranges, options))
+    return cache.get_or_build(recipe, model.path, partial(build_afresh, model, ranges, options))
 
 
 def new_network() -> tuple[Any, Any]:
@@ -66,9 +66,10 @@ def new_network() -> tuple[Any, Any]:
     return builder, builder.create_network(flags)
 
 
-def _build(
+def build_afresh(
     model: OnnxFile, ranges: profiles.Ranges, options: dict[str, Any]
 ) -> tuple[bytes, dict[str, Any]]:
+    """Build with no cache. Return the plan, and the workarounds and warnings that it met."""
     trt = libraries.import_tensorrt()
     builder, network = new_network()
     parser = trt.OnnxParser(network, libraries.logger())
@@ -103,9 +104,9 @@ def _configure(builder: Any, network: Any, ranges: profiles.Ranges, options: dic
     )
     config = builder.create_builder_config()
     config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED  # for the layer table
-    if options["workspace_mb"]:
+    if options.get("workspace_mb"):
         config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, options["workspace_mb"] << 20)
-    if not options["tf32"]:
+    if not options.get("tf32", True):
         config.clear_flag(trt.BuilderFlag.TF32)
     if ranges:
         profile = builder.create_optimization_profile()

@@ -1,0 +1,230 @@
+"""Cutting an ONNX graph down to the fewest nodes that a back end gets wrong, or cannot build."""
+
+import io
+import math
+import os
+import re
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from nbhelpers import machine
+from nbhelpers.errors import BadInput, BuildFailed, NbhelpersError
+from nbhelpers.measuring.agreement import Agreement, compare
+from nbhelpers.measuring.cases import copied
+from nbhelpers.measuring.tensors import tensors_in
+from nbhelpers.paths import StrPath, write_whole
+from nbhelpers.progress import progress
+from nbhelpers.runtimes import libraries
+from nbhelpers.runtimes import workarounds as mends
+from nbhelpers.runtimes.build import build_afresh
+from nbhelpers.runtimes.calls import Inputs, in_order
+from nbhelpers.runtimes.inputs import admit_all
+from nbhelpers.runtimes.onnx_file import OnnxFile
+from nbhelpers.runtimes.ort_runner import OrtRunner, input_spec
+from nbhelpers.runtimes.self_test import why_missing
+from nbhelpers.runtimes.subgraphs import Arrays, Cutter
+from nbhelpers.runtimes.trt_runner import TrtRunner
+
+CALLS = 20  # of the whole graph, to tell a steady fault from a race
+Part = tuple[int, ...]
+
+
+@dataclass(frozen=True, repr=False)
+class Fault:
+    """True if a fault was seen. `outcome` is "wrong", "does not build", "comes and goes", "does
+    not reproduce" or "not run"; `nodes` are those left, and `path` is their ONNX file."""
+
+    outcome: str
+    detail: str
+    nodes: tuple[str, ...] = ()
+    path: Path | None = None
+
+    def __bool__(self) -> bool:
+        return self.path is not None
+
+    def __repr__(self) -> str:
+        listed = ", ".join(self.nodes[:8]) + ", ..." * (len(self.nodes) > 8)
+        saved = f"\n{len(self.nodes)} node(s), in {self.path.name}: {listed}" if self.path else ""
+        return f"{self.outcome.capitalize()}. {self.detail}{saved}"
+
+
+@dataclass
+class _Probe:
+    part: Part
+    model: Any
+    inputs: Arrays
+    expected: Arrays
+    built: Any = None
+    refusal: str = ""
+    agreement: Agreement | None = None
+
+
+def find_fault(
+    onnx_path: StrPath,
+    inputs: Inputs,
+    *,
+    backend: str | Callable[[Path], Callable[..., Any]] = "tensorrt",
+    out: StrPath = "fault.onnx",
+    tolerance: float | None = None,
+    workarounds: bool = True,
+    seconds: float = 280,
+) -> Fault:
+    """Find the fewest nodes on which `backend` disagrees with ONNX Runtime, or fails to build.
+
+    `backend` is "tensorrt", "onnxruntime", or a function from an ONNX path to a runner. The nodes
+    go to `out`, with their inputs, the expected outputs and a short account beside it. Shapes are
+    fixed at those of `inputs`. With no GPU, only TensorRT's failures to build can be found. No
+    round of cuts starts after `seconds`.
+    """
+    file, out, ends = OnnxFile(onnx_path), Path(out).expanduser(), time.monotonic() + seconds
+    if out.resolve() == file.path.resolve() or out.is_dir():
+        raise BadInput(f"out must name a new ONNX file, and {out} is the model or a folder.")
+    if not callable(backend) and backend not in ("tensorrt", "onnxruntime"):
+        raise BadInput(f"backend is 'tensorrt', 'onnxruntime' or a function, not {backend!r}.")
+    specs = [input_spec(value) for value in file.inputs]
+    named = in_order(inputs, [spec.name for spec in specs], f"{file.path.name} takes")
+    given = admit_all(specs, (), named, torch.device("cpu"))
+    cutter = Cutter(file, {name: x.numpy() for name, x in zip(named, given, strict=True)})
+    with tempfile.TemporaryDirectory() as folder:
+        hunt = _Hunt(cutter, backend, workarounds and mends.enabled(), tolerance, Path(folder))
+        whole = hunt.build(tuple(cutter.nodes))
+        if not whole.refusal and backend == "tensorrt" and (reason := why_missing("gpu")):
+            return Fault("not run", f"It builds, and checking its answers needs a GPU: {reason}.")
+        if not whole.refusal and (verdict := hunt.steady(whole)) is not None:
+            return _save(verdict, whole, cutter, out) if verdict.nodes else verdict
+        least, finished = hunt.narrow(whole, ends)
+    detail = (least.refusal or repr(least.agreement)).rstrip(".") + "."
+    detail += "" if finished else " Time ran out, so fewer nodes may do: raise seconds=."
+    if len(least.part) > 8 and finished and not least.refusal:
+        detail += " No small part fails alone, so suspect rounding that builds up, not one kernel."
+    return _save(Fault("does not build" if least.refusal else "wrong", detail), least, cutter, out)
+
+
+@dataclass
+class _Hunt:
+    cutter: Cutter
+    backend: Any
+    workarounds: bool
+    tolerance: float | None
+    folder: Path
+
+    def build(self, part: Part) -> _Probe:
+        probe = _Probe(part, *self.cutter.cut(part))
+        path = Path(tempfile.mkdtemp(dir=self.folder), "part.onnx")
+        path.write_bytes(probe.model.SerializeToString())
+        try:
+            if self.backend == "tensorrt":
+                probe.built, _ = build_afresh(OnnxFile(path), {}, {"workarounds": self.workarounds})
+            elif self.backend == "onnxruntime":
+                probe.built = OrtRunner(path, "cuda" if machine.gpu() else "cpu")
+            else:
+                probe.built = self.backend(path)
+        except BuildFailed as error:
+            probe.refusal = " ".join(str(error).split())
+        return probe
+
+    def run(self, probe: _Probe, calls: int = 1) -> list[Any]:
+        runner = TrtRunner(probe.built) if self.backend == "tensorrt" else probe.built
+        inputs, probe.built = tensors_in(probe.inputs), None
+        outputs = [copied(tensors_in(runner(*copied(inputs)))) for _ in range(calls)]
+        probe.agreement = compare(outputs[0], tensors_in(probe.expected), self.tolerance)
+        return outputs
+
+    def steady(self, whole: _Probe) -> Fault | None:
+        """Return a verdict if there is nothing to cut for: no fault, or one that varies."""
+        outputs, expected = self.run(whole, CALLS), tensors_in(whole.expected)
+        if not compare(expected, expected):
+            raise BadInput("The reference gives NaN for these inputs, so suspect the precision.")
+        wrong = sum(not compare(output, expected, self.tolerance) for output in outputs)
+        if not wrong:
+            return Fault(
+                "does not reproduce",
+                f"On {CALLS} calls it {whole.agreement}. If it differs from your model, suspect "
+                "the export, the precision, other inputs or a range of shapes.",
+            )
+        numbers = [[x.nan_to_num(1e4, 1e4, -1e4) for x in output] for output in outputs]
+        if wrong < CALLS or not all(compare(other, numbers[0]) for other in numbers):
+            return Fault(
+                "comes and goes",
+                f"{wrong} of {CALLS} calls were wrong, and not all alike. That is a race or unset "
+                "memory, which cutting would hide. Try CUDA_LAUNCH_BLOCKING=1.",
+                nodes=("all",),
+            )
+        return None
+
+    def narrow(self, whole: _Probe, ends: float) -> tuple[_Probe, bool]:
+        """Go on to the worst of some smaller parts for as long as any of them has the fault."""
+        least, tried = whole, {whole.part}
+        workers = min(os.cpu_count() or 1, 8) if self.backend == "tensorrt" else 1
+        with ThreadPoolExecutor(workers) as pool, progress(None, "Cutting", unit=" parts") as bar:
+            rounds = _smaller(least.part)
+            while (parts := next(rounds, None)) is not None:
+                if time.monotonic() > ends:
+                    return least, False
+                parts = [part for part in parts if part not in tried]
+                tried.update(parts)
+                self.cutter.prepare(parts)
+                guilt, worst = 0.0, None
+                for probe in pool.map(self._try_to_build, parts):
+                    if probe and (share := self._guilt(probe, whole)) > guilt:
+                        guilt, worst = share, probe
+                    bar.update()
+                if worst:
+                    least, rounds = worst, _smaller(worst.part)
+        return least, True
+
+    def _try_to_build(self, part: Part) -> _Probe | None:
+        with suppress(BadInput):  # not every set of nodes can stand alone
+            return self.build(part)
+        return None
+
+    def _guilt(self, probe: _Probe, whole: _Probe) -> float:
+        """Return 0 for a part that is right, or fails in another way than the whole does."""
+        if whole.refusal or probe.refusal:
+            return float(_gist(probe.refusal) == _gist(whole.refusal))
+        with suppress(NbhelpersError):
+            self.run(probe)
+        found, first = probe.agreement, whole.agreement
+        if found is None or first is None:
+            return 0.0
+        # Later layers may have magnified the error, so a part need show only a third of it.
+        return found.error if not found or found.error > first.error / 3 else 0.0
+
+
+def _smaller(part: Part) -> Iterator[list[Part]]:
+    """Yield rounds of candidates: overlapping runs, the shortest first; then all but one run."""
+    count = len(part)
+    lengths = sorted({math.ceil(count / n) for n in (8, 4, 2)} - {count})
+    for length in lengths:
+        starts = {*range(0, count - length, max(length // 2, 1)), count - length}
+        yield [part[start : start + length] for start in sorted(starts)]
+    for length in dict.fromkeys([*reversed(lengths), *[1] * (1 < count <= 32)]):
+        yield [part[:start] + part[start + length :] for start in range(0, count, length)]
+
+
+def _gist(refusal: str) -> str:
+    """Return the start of a builder's complaint, without the numbers that vary with the graph."""
+    return re.sub(r"\d+", "", refusal.partition(": ")[2] or refusal)[:80]
+
+
+def _save(fault: Fault, probe: _Probe, cutter: Cutter, out: Path) -> Fault:
+    fault = Fault(fault.outcome, fault.detail, tuple(map(cutter.describe, probe.part)), out)
+    write_whole(out, probe.model.SerializeToString())
+    for name, arrays in (("inputs", probe.inputs), ("expected", probe.expected)):
+        np.savez(content := io.BytesIO(), **arrays)  # type: ignore[arg-type]
+        write_whole(out.with_suffix(f".{name}.npz"), content.getvalue())
+    lines = [repr(fault), f"Machine: {machine.describe()}"]
+    lines += [f"Expected outputs are ONNX Runtime's on a CPU, for {out.stem}.inputs.npz."]
+    with suppress(NbhelpersError):
+        lines += [f"Library: {libraries.edition()}"]
+    write_whole(out.with_suffix(".txt"), "\n".join([*lines, ""]).encode())
+    return fault

@@ -1,0 +1,91 @@
+"""The search is tested on faults planted in ONNX Runtime, and then on TensorRT's own."""
+
+import itertools
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from awkward_models import Does
+from torch import nn
+
+from nbhelpers import OrtRunner, cast, compare, edition, export_onnx, find_fault
+from nbhelpers.vision import load_classifier
+
+
+def planted(path):
+    """A back end that takes Tanh for Sigmoid, but only where Cos alone feeds it."""
+    model = onnx.load(path)
+    marked = {value.name for value in model.graph.output}
+    fused = {n.output[0] for n in model.graph.node if n.op_type == "Cos"} - marked
+    for node in model.graph.node:
+        if node.op_type == "Tanh" and node.input[0] in fused:
+            node.op_type = "Sigmoid"
+    onnx.save(model, path)
+    return OrtRunner(path)
+
+
+def tangled(m, x, y):
+    for layer in m.layers[:6]:
+        x = x + layer(x).tanh()
+    early = x.cos()  # far from its Tanh, in the order of the nodes
+    for layer in m.layers[6:]:
+        y = y + layer(y).relu().reshape(y.shape[0], -1)
+    return early.tanh() * y, y.sin()
+
+
+@pytest.fixture
+def graph(tmp_path):
+    model = Does(tangled, layers=nn.ModuleList(nn.Linear(16, 16) for _ in range(12)))
+    inputs, shapes = {"y": torch.randn(4, 16), "x": torch.randn(4, 16)}, ((1, 16), (4, 16), (8, 16))
+    return export_onnx(model, inputs, tmp_path / "m.onnx", dict.fromkeys(inputs, shapes)), inputs
+
+
+def test_two_distant_nodes_are_found_and_their_files_reproduce_the_fault(graph, tmp_path):
+    fault = find_fault(*graph, backend=planted, out=tmp_path / "bug.onnx")
+    assert (fault.outcome, [n.split()[0] for n in fault.nodes]) == ("wrong", ["Cos", "Tanh"])
+    onnx.checker.check_model(fault.path, full_check=True)
+    inputs, expected = (dict(np.load(tmp_path / f"bug.{n}.npz")) for n in ("inputs", "expected"))
+    assert compare(OrtRunner(fault.path)(**inputs), expected)
+    assert not compare(planted(fault.path)(**inputs), expected)
+
+
+def test_no_fault_is_said_so_and_nothing_is_written(graph, tmp_path):
+    fault = find_fault(*graph, backend="onnxruntime", out=tmp_path / "bug.onnx")
+    assert (bool(fault), fault.outcome) == (False, "does not reproduce")
+    assert not list(tmp_path.glob("bug*"))
+
+
+def test_a_fault_that_comes_and_goes_is_not_cut(graph, tmp_path):
+    def racy(path):
+        runner, calls = OrtRunner(path), itertools.count()
+        return lambda *x: [y * (next(calls) % 8 != 6) for y in runner(*x)]
+
+    fault = find_fault(*graph, backend=racy, out=tmp_path / "bug.onnx")
+    assert (fault.outcome, fault.detail[:7]) == ("comes and goes", "5 of 20")
+
+
+def test_running_out_of_time_is_said(graph, tmp_path):
+    fault = find_fault(*graph, backend=planted, out=tmp_path / "bug.onnx", seconds=0)
+    assert (len(fault.nodes) > 30, "Time ran out" in repr(fault)) == (True, True)
+
+
+@pytest.mark.builder
+def test_the_node_that_tensorrt_cannot_build_is_found(tmp_path):
+    model = Does(lambda m, x, _: torch.linalg.det(m.dense(x).tanh()).abs(), dense=nn.Linear(3, 3))
+    x = torch.randn(4, 3, 3)
+    fault = find_fault(export_onnx(model, x, tmp_path / "m.onnx"), x, out=tmp_path / "bug.onnx")
+    assert (fault.outcome, [n.split()[0] for n in fault.nodes]) == ("does not build", ["Det"])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["mobilenetv3_large_100", "efficientnet_b0"])
+def test_tensorrts_own_faults_come_down_to_a_few_nodes(name, tmp_path):
+    if not edition().startswith("TensorRT-RTX 1.4") or torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("these faults are known in TensorRT-RTX 1.4 on Hopper")
+    classifier = load_classifier(name, pretrained=False)
+    x = classifier.photo_batch(32).half()
+    path = export_onnx(cast(classifier.model, torch.float16), x, tmp_path / "m.onnx")
+    fault = find_fault(path, x, out=tmp_path / "bug.onnx", workarounds=False, seconds=3600)
+    print(fault)
+    assert (fault.outcome, len(fault.nodes) <= 4) == ("wrong", True)
