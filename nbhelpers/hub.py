@@ -8,6 +8,7 @@ from nbhelpers.progress import quietly
 
 CITRINET = "nvidia/stt_en_citrinet_256_ls"
 DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+DETR = "facebook/detr-resnet-50"
 WAV2VEC2 = "facebook/wav2vec2-base-960h"
 
 _TRANSFORMER = ("config.json", "model.safetensors", "tokenizer_config.json")
@@ -20,6 +21,7 @@ COURSE_MODELS: dict[str, tuple[str | None, tuple[str, ...]]] = {
         "22aad52d435eb6dbaf354bdad9b0da84ce7d6156",
         (*_TRANSFORMER, "preprocessor_config.json", "special_tokens_map.json", "vocab.json"),
     ),
+    DETR: ("1d5f47bd3bdd2c4bbfa585418ffe6da5028b4c0b", ("config.json", "model.safetensors")),
     CITRINET: (None, ("stt_en_citrinet_256_ls.nemo",)),
 }
 

@@ -1,7 +1,7 @@
 """ImageNet's classes, and accuracy on a folder of its images."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -27,7 +27,7 @@ def _info() -> Any:
 
 def top_labels(logits: torch.Tensor, k: int = 1) -> list[list[tuple[str, float]]]:
     """Return each image's `k` likeliest class names, with their probabilities."""
-    _require_1000(logits)
+    _require_classes(logits)
     chances, classes = logits.float().softmax(-1).topk(k)
     names = [
         [_info().index_to_description(c).split(",")[0] for c in row] for row in classes.tolist()
@@ -35,10 +35,11 @@ def top_labels(logits: torch.Tensor, k: int = 1) -> list[list[tuple[str, float]]
     return [list(zip(*pair, strict=True)) for pair in zip(names, chances.tolist(), strict=True)]
 
 
-def _require_1000(logits: Any) -> None:
+def _require_classes(logits: Any, own: Sequence[str] = ()) -> None:
     shape = tuple(getattr(logits, "shape", ()))
-    if len(shape) != 2 or shape[1] != CLASSES:
-        raise BadInput(f"ImageNet scores have shape (images, {CLASSES}), not {shape}.")
+    if len(shape) != 2 or shape[1] != (len(own) or CLASSES):
+        whose = f"Scores for the folders {', '.join(own):.200}" if own else "ImageNet scores"
+        raise BadInput(f"{whose} have shape (images, {len(own) or CLASSES}), not {shape}.")
 
 
 @dataclass(frozen=True, repr=False)
@@ -61,20 +62,30 @@ class Accuracy:
 class ImageNetFolder:
     """Images in folders named by WordNet id, such as n01440764, in `root` or in `root`/val.
 
-    Labels come from the list of 1,000 classes, so any of the folders may be missing.
+    Labels come from the list of 1,000 classes, so any of the folders may be missing. With
+    `own_classes`, folders may have any names instead: they are numbered in sorted order, as
+    torchvision's `ImageFolder` numbers them, so none may be missing.
     """
 
-    def __init__(self, root: StrPath, transform: Callable[..., torch.Tensor]) -> None:
+    def __init__(
+        self, root: StrPath, transform: Callable[..., torch.Tensor], own_classes: bool = False
+    ) -> None:
         root = Path(root).expanduser()
         if not root.is_dir():
-            raise BadInput(f"The ImageNet folder {root} does not exist.")
-        self.transform = transform
-        self.samples = _find(root / "val") or _find(root)
+            raise BadInput(f"The image folder {root} does not exist.")
+        self.transform, self.classes = transform, list[str]()
+        if not own_classes:
+            self.samples = _imagenet(root / "val") or _imagenet(root)
+        else:
+            folders = _folders(root / "val") or _folders(root)
+            self.classes = [folder.name for folder in folders]
+            self.samples = _images({folder: label for label, folder in enumerate(folders)})
         if not self.samples:
             raise BadInput(
-                f"{root} has no labelled images. Put each class's images in a folder named by its "
-                "WordNet id, such as val/n01440764/. The ILSVRC2012 validation archive is flat; "
-                "torchvision.datasets.ImageNet(root, split='val') sorts it, given the devkit."
+                f"{root} has no labelled images. Put each class's images in a folder of its own, "
+                "which for ImageNet is named by its WordNet id, such as val/n01440764/. The "
+                "ILSVRC2012 validation archive is flat; torchvision.datasets.ImageNet(root, "
+                "split='val') sorts it, given the devkit."
             )
 
     def __len__(self) -> int:
@@ -99,16 +110,18 @@ class ImageNetFolder:
 
         def score(images: torch.Tensor) -> torch.Tensor:
             logits = model(images.to(like))
-            _require_1000(logits)
+            _require_classes(logits, self.classes)
             return logits
 
         top1 = top5 = 0
+        classes = len(self.classes) or CLASSES
         with torch.no_grad(), progress(None, "Scoring", total=len(self), unit=" images") as bar:
             for images, labels in self.batches(len(like)):
                 logits = in_whole_batches(score, images, len(like))
-                top1, top5 = top1 + hits(logits, labels), top5 + hits(logits, labels, 5)
+                top1 += hits(logits, labels)
+                top5 += hits(logits, labels, min(5, classes))
                 bar.update(len(labels))
-        if top1 <= 10 * len(self) / CLASSES:
+        if top1 <= len(self) * (1 / classes + 0.009):
             warnings.warn(
                 f"Top-1 is {top1}/{len(self)}, which is near chance. Check that the weights are "
                 "pretrained, and that each image is in its class's folder.",
@@ -116,11 +129,29 @@ class ImageNetFolder:
             )
         return Accuracy(top1, top5, len(self))
 
+    def score(self, model: Callable[..., Any], like: torch.Tensor) -> dict[str, Any]:
+        """Return `accuracy` as a row's fields: this is a `score` for `Trial` and `benchmark`."""
+        return self.accuracy(model, like).as_fields()
 
-def _find(root: Path) -> list[tuple[Path, int]]:
-    return [
-        (path, label)
-        for label, wnid in enumerate(_info().label_names())
-        for path in sorted((root / wnid).glob("*"))
-        if path.suffix.lower() in SUFFIXES and not path.name.startswith(".") and path.is_file()
-    ]
+
+def _folders(root: Path) -> list[Path]:
+    found = (path for path in root.glob("*") if path.is_dir() or path.is_symlink())
+    return sorted(path for path in found if not path.name.startswith((".", "__MACOSX")))
+
+
+def _imagenet(root: Path) -> list[tuple[Path, int]]:
+    labels = {wnid: label for label, wnid in enumerate(_info().label_names())}
+    return _images({f: labels[f.name.lower()] for f in _folders(root) if f.name.lower() in labels})
+
+
+def _images(labels: dict[Path, int]) -> list[tuple[Path, int]]:
+    """List the images at any depth in each folder, and warn of links that lead nowhere."""
+    found, lost = [], [folder for folder in labels if not folder.exists()]
+    for folder in sorted(labels, key=labels.__getitem__):
+        for path in sorted(folder.rglob("*")):
+            hidden = any(part.startswith(".") for part in path.relative_to(folder).parts)
+            if path.suffix.lower() in SUFFIXES and not hidden and not path.is_dir():
+                found.append((path, labels[folder])) if path.exists() else lost.append(path)
+    if lost:
+        warnings.warn(f"Left out {len(lost)} links to nothing, such as {lost[0]}.", stacklevel=4)
+    return found

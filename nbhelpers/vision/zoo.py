@@ -14,6 +14,8 @@ from PIL import Image
 
 from nbhelpers import hub
 from nbhelpers.errors import BadInput, Unavailable, brief
+from nbhelpers.paths import StrPath
+from nbhelpers.tensor_files import load_weights
 from nbhelpers.vision.images import photo_crops
 
 
@@ -57,15 +59,29 @@ def find_model(name: str) -> list[str]:
 
 
 def load_classifier(
-    name: str, pretrained: bool = True, image_size: int | None = None
+    name: str,
+    pretrained: bool = True,
+    image_size: int | None = None,
+    *,
+    weights: StrPath | None = None,
+    num_classes: int | None = None,
 ) -> Classifier:
-    """Load a model by name. A name in both zoos means timm's, unless it starts "torchvision:"."""
+    """Load a model by name. A name in both zoos means timm's, unless it starts "torchvision:".
+
+    `weights` is a checkpoint of your own, for a model with `num_classes` outputs.
+    """
     zoo, _, name = find_model(name)[0].partition(":")
+    if pretrained and not weights and num_classes not in (None, 1000):
+        raise BadInput(f"No pretrained head has {num_classes} classes: give your own weights.")
     load = _from_timm if zoo == "timm" else _from_torchvision
-    model, transform, weights = load(name, pretrained, image_size)
-    if not pretrained:
+    options = {"num_classes": num_classes} if num_classes else {}
+    model, transform, source = load(name, pretrained and not weights, image_size, options)
+    described = f"pretrained weights {source}" if pretrained else "RANDOM weights"
+    if weights:
+        load_weights(model, weights)
+        described = f"weights from {weights}"
+    elif not pretrained:
         _keep_signal_alive(model, transform(photo_crops(1)[0])[None])
-    described = f"pretrained weights {weights}" if pretrained else "RANDOM weights"
     return Classifier(model.eval().requires_grad_(False), transform, f"{zoo}:{name}, {described}")
 
 
@@ -95,9 +111,8 @@ def _keep_signal_alive(model: torch.nn.Module, example: torch.Tensor) -> None:
         hook.remove()
 
 
-def _from_timm(name: str, pretrained: bool, size: int | None) -> tuple[Any, Any, str]:
+def _from_timm(name: str, pretrained: bool, size: int | None, options: Any) -> tuple[Any, Any, str]:
     config = timm.models.get_pretrained_cfg(name)
-    options: dict[str, Any] = {}
     if size and config.fixed_input_size and size != config.input_size[-1]:
         options["img_size"] = size
     if pretrained:
@@ -115,10 +130,14 @@ def _from_timm(name: str, pretrained: bool, size: int | None) -> tuple[Any, Any,
     return model, timm.data.create_transform(**settings), config.hf_hub_id
 
 
-def _from_torchvision(name: str, pretrained: bool, size: int | None) -> tuple[Any, Any, str]:
+def _from_torchvision(
+    name: str, pretrained: bool, size: int | None, options: Any
+) -> tuple[Any, Any, str]:
     weights = torchvision.models.get_model_weights(name).DEFAULT
     try:
-        model = torchvision.models.get_model(name, weights=weights if pretrained else None)
+        model = torchvision.models.get_model(
+            name, weights=weights if pretrained else None, **options
+        )
     except (OSError, RuntimeError) as error:
         raise Unavailable(
             f"torchvision's weights for {name} could not be downloaded. To use a local copy, put "
