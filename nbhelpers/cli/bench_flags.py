@@ -1,10 +1,11 @@
 """The flags of `nbhelpers bench`, and which of them do not go together."""
 
 import argparse
-from pathlib import Path
+import math
 
-MAX_SIZE = 100_000
-INPUT_TYPES = ("float32", "int64", "int32", "uint8", "bool")
+from nbhelpers.cli import model_flags
+from nbhelpers.cli.model_flags import given, path, size, spelled
+
 BLOCK_SIZES = {
     "embed_dim": "embedding width (192)",
     "expansion": "how much wider the MLP is (1)",
@@ -14,35 +15,14 @@ BLOCK_SIZES = {
 }
 
 
-def size(text: str) -> int:
-    if not (text.strip().isdecimal() and 1 <= int(text) <= MAX_SIZE):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to {MAX_SIZE:,}")
-    return int(text)
-
-
-def sizes(text: str) -> list[int]:
-    return [size(part) for part in text.replace("x", ",").split(",")]
-
-
-def input_shape(text: str) -> tuple[list[int], str | None]:
-    shape, _, kind = text.partition(":")
-    if kind and kind not in INPUT_TYPES:
-        raise argparse.ArgumentTypeError(
-            f"the type {kind!r} is not one of {', '.join(INPUT_TYPES)}"
-        )
-    return sizes(shape) if shape else [], kind or None
+def amount(text: str) -> float:
+    if not 0 <= float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number from 0 up")
+    return float(text)
 
 
 def add(parser: argparse.ArgumentParser) -> None:
-    flag = parser.add_argument_group("the model (default: a small CNN)").add_argument
-    flag(
-        "--model",
-        metavar="NAME",
-        help="a pretrained timm or torchvision model (choose with timm:NAME or torchvision:NAME), "
-        "or package.module:factory, a function that returns your own",
-    )
-    flag("--no-pretrained", action="store_true", help="random weights; nothing is downloaded")
-    flag("--onnx-model", metavar="FILE", type=Path, help="an ONNX file")
+    flag = model_flags.add(parser, "the model (default: a small CNN)")
     flag("--attention", action="store_true", help="one transformer block")
     flag("--list-models", action="store_true", help="list the names that --model takes")
     flag("--find-model", metavar="NAME", help="look a name up; exit 1 with near matches if absent")
@@ -52,19 +32,8 @@ def add(parser: argparse.ArgumentParser) -> None:
     flag("--separable", action="store_true", help="CNN: depthwise-separable convolutions")
     flag("--residual", action="store_true", help="both: add shortcuts")
     for name, meaning in BLOCK_SIZES.items():
-        flag(_spelled(name), type=size, metavar="N", help=f"block: {meaning}")
+        flag(spelled(name), type=size, metavar="N", help=f"block: {meaning}")
     flag("--layer-norm", action="store_true", help="block: normalise before each half")
-
-    flag = parser.add_argument_group("the inputs").add_argument
-    flag("--batch-size", type=sizes, nargs="+", metavar="N", help="one or more: 1,8,32 (1)")
-    flag("--image-size", type=size, metavar="N", help="height and width (224)")
-    flag(
-        "--input-shape",
-        type=input_shape,
-        action="append",
-        metavar="SHAPE[:TYPE]",
-        help="for your own model, once for each input, without the batch axis: 3x64x64, 128:int64",
-    )
 
     flag = parser.add_argument_group(
         "back ends (eager FP32 always runs, as the reference)"
@@ -77,67 +46,51 @@ def add(parser: argparse.ArgumentParser) -> None:
         "loads, else the ONNX model through TensorRT directly",
     )
     flag("--all", action="store_true", help="every back end that this machine can run")
-    flag("--precision", choices=("fp32", "fp16", "bf16"), help="of the chosen back ends")
+    flag("--backend", action="append", metavar="NAME", help="any, by name: tensorrt+tuned:fp16")
+    flag("--search-seconds", type=amount, default=240, metavar="S", help="for +tuned (240)")
+    flag("--exact", action="store_true", help="+tuned uses no rule that changes the arithmetic")
     flag("--device", choices=("cuda", "cpu"), help="default: cuda where there is a GPU")
     flag("--repetitions", type=size, default=100, metavar="N", help="timed calls (100)")
 
     flag = parser.add_argument_group("checks and output").add_argument
     flag("--compute-accuracy", action="store_true", help="top-1 and top-5 on every back end")
-    flag("--imagenet", metavar="DIR", type=Path, help="validation images, a folder for each class")
+    flag("--imagenet", "--images", metavar="DIR", type=path, help="a folder for each class")
+    flag("--tolerance", type=amount, metavar="X", help="the error allowed (by precision)")
     flag("--verbose", action="store_true", help="MACs and output shape of each module")
-    flag("--json", metavar="FILE", type=Path, help="write a results file")
-    flag("--csv", metavar="FILE", type=Path, help="write the rows for a spreadsheet")
-    flag(
-        "--save", metavar="DIR", type=Path, help="keep the fastest variant that passed, and run.py"
-    )
-
-
-def is_factory(model: str | None) -> bool:
-    return model is not None and ":" in model and not model.startswith(("timm:", "torchvision:"))
+    flag("--json", metavar="FILE", type=path, help="write a results file; - is standard output")
+    flag("--csv", metavar="FILE", type=path, help="write the rows for a spreadsheet")
+    flag("--report", metavar="FILE", type=path, help="write a report: .html, or else Markdown")
+    flag("--save", metavar="DIR", type=path, help="keep the fastest that passed, and run.py")
 
 
 def conflict(args: argparse.Namespace) -> str | None:
     """Return what is wrong with this set of flags, if anything."""
-
-    def given(*names: str) -> list[str]:
-        return [_spelled(name) for name in names if getattr(args, name) not in (None, False)]
-
-    sources = given("model", "onnx_model", "attention", "list_models", "find_model")
-    block, cnn = given(*BLOCK_SIZES, "layer_norm"), given("group", "separable")
-    is_own = is_factory(args.model) or args.onnx_model
-    outputs = [path.resolve() for path in (args.json, args.csv, args.save, args.onnx_model) if path]
+    sources = given(args, "model", "onnx_model", "attention", "list_models", "find_model")
+    block, cnn = given(args, *BLOCK_SIZES, "layer_norm"), given(args, "group", "separable")
+    outputs = (args.json, args.csv, args.report, args.save, args.onnx_model, args.weights)
+    files = [file.resolve() for file in (*outputs, *(args.inputs or ())) if file]
     rules = [
         (len(sources) > 1, f"{' and '.join(sources)} cannot be used together"),
         (block and not args.attention, f"{', '.join(block)}: only with --attention"),
         (cnn and sources, f"{', '.join(cnn)}: only for the small CNN, not with {''.join(sources)}"),
         (args.residual and (args.model or args.onnx_model), "--residual: only for built-in models"),
-        (args.all and given("onnx", "tensorrt"), "--all already includes --onnx and --tensorrt"),
+        (
+            args.all and given(args, "onnx", "tensorrt", "backend"),
+            "--all already includes --onnx, --tensorrt and every --backend",
+        ),
         (args.tensorrt and args.device == "cpu", "--tensorrt cannot run with --device cpu"),
         (args.compute_accuracy and not args.imagenet, "--compute-accuracy needs --imagenet DIR"),
         (args.imagenet and not args.compute_accuracy, "--imagenet needs --compute-accuracy"),
         (
-            args.compute_accuracy and is_own,
+            args.compute_accuracy and model_flags.kind(args) not in ("zoo", None),
             "--compute-accuracy cannot know your own model's preprocessing; "
             "call nbhelpers.benchmark(score=...) instead",
-        ),
-        (args.input_shape and not is_own, "--input-shape: only with a factory or --onnx-model"),
-        (args.input_shape and args.image_size, "--input-shape and --image-size both set the shape"),
-        (args.no_pretrained and is_own, "--no-pretrained: only for timm and torchvision models"),
-        (
-            args.onnx_model and args.precision,
-            "an ONNX file has its own precision: drop --precision",
         ),
         (
             args.attention and (args.patch_size or 16) > (args.image_size or 224),
             "--patch-size is larger than --image-size",
         ),
-        (
-            len(set(outputs)) < len(outputs),
-            "--json, --csv, --save and --onnx-model need different paths",
-        ),
+        (len(set(files)) < len(files), "each file that is read or written needs its own path"),
     ]
-    return next((message for broken, message in rules if broken), None)
-
-
-def _spelled(name: str) -> str:
-    return "--" + name.replace("_", "-")
+    found = (message for broken, message in rules if broken)
+    return next(found, None) or model_flags.conflict(args)

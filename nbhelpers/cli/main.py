@@ -5,9 +5,9 @@ import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
-from pathlib import Path
 
-from nbhelpers.cli import bench_flags
+from nbhelpers.cli import bench_flags, model_flags
+from nbhelpers.cli.model_flags import path
 from nbhelpers.errors import NbhelpersError
 
 
@@ -23,31 +23,44 @@ def parser() -> argparse.ArgumentParser:
     bench_flags.add(
         command("bench", "bench", "time a model on each back end, and check its answers")
     )
+    export = command("export", "convert", "write a model as ONNX, and check the file")
+    build = command("build", "convert", "build a TensorRT plan; TensorRT-RTX needs no GPU for it")
+    fault = command(
+        "find-fault", "convert", "cut a model down to the nodes that TensorRT gets wrong"
+    )
+    for sub, example in ((export, "model.onnx"), (build, "model.plan"), (fault, "fault.onnx")):
+        sub.add_argument("file", type=path, nargs="?", metavar="FILE.onnx", help="or give --model")
+        sub.add_argument("--out", type=path, metavar=example, required=sub is not fault)
+        model_flags.add(sub, "the model")
+    for sub in (build, fault):
+        sub.add_argument("--no-workarounds", action="store_true", help="leave known faults in")
+    verify = command("verify", "verify", "check a saved folder on this machine")
+    verify.add_argument("folder", type=path, metavar="DIR")
     command("doctor", "doctor", "say what runs on this machine, and how to fix what does not")
     fetch = command("fetch", "workshop", "download the course's models, for use offline")
-    fetch.add_argument(
-        "folder", type=Path, nargs="?", default=Path("models"), help="default: models"
-    )
+    fetch.add_argument("folder", type=path, nargs="?", default="models", help="default: models")
     init = command("init", "workshop", "copy the notebooks to a folder, keeping any that are there")
-    init.add_argument("folder", type=Path)
+    init.add_argument("folder", type=path)
     cache = command("cache", "upkeep", "list the cached engines")
     cache.add_argument("--clear", action="store_true", help="delete them")
     record = command("record", "upkeep", "run notebooks on a GPU; store their outputs and results")
-    record.add_argument("notebooks", type=Path, nargs="+", metavar="NOTEBOOK")
+    record.add_argument("notebooks", type=path, nargs="+", metavar="NOTEBOOK")
     stale = command(
         "stale", "upkeep", "list notebooks whose code has changed since their recording"
     )
-    stale.add_argument("notebooks", type=Path, nargs="*", metavar="NOTEBOOK", help="default: all")
+    stale.add_argument("notebooks", type=path, nargs="*", metavar="NOTEBOOK", help="default: all")
     return top
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Return 0 for success and 1 for a failure; a usage error exits with 2."""
     args = parser().parse_args(argv)
-    if args.command == "bench" and (conflict := bench_flags.conflict(args)):
+    check = {"bench": bench_flags.conflict, "convert": model_flags.conflict}.get(args.module)
+    if check and (conflict := check(args)):
         args.usage_error(conflict)
     try:
-        return int(getattr(import_module(f"nbhelpers.cli.{args.module}"), args.command)(args))
+        module = import_module(f"nbhelpers.cli.{args.module}")
+        return int(getattr(module, args.command.replace("-", "_"))(args))
     except BrokenPipeError:  # nbhelpers bench --list-models | head
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
