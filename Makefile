@@ -1,11 +1,15 @@
 # TENSORRT picks the library: rtx (TensorRT-RTX), standard, or none.
 TENSORRT ?= rtx
-PYTHON ?= python3
+# The pinned packages have wheels for these versions of Python alone.
+SUITS := -c 'import sys; sys.exit(not (3, 11) <= sys.version_info[:2] <= (3, 13))'
+PYTHON ?= $(firstword $(foreach name,python3 python3.13 python3.12 python3.11,\
+	$(shell $(name) $(SUITS) 2>/dev/null && echo $(name))) python3)
 NOTEBOOKS ?= notebooks
+COURSE = $(NOTEBOOKS)/..
 
-EXTRAS_rtx := rtx,speech,dev
-EXTRAS_standard := standard,speech,dev
-EXTRAS_none := speech,dev
+EXTRAS_rtx := rtx,speech,serve,dev
+EXTRAS_standard := standard,speech,serve,dev
+EXTRAS_none := speech,serve,dev
 ifeq ($(EXTRAS_$(TENSORRT)),)
 $(error TENSORRT is "$(TENSORRT)": use rtx, standard or none)
 endif
@@ -23,7 +27,8 @@ export PATH := $(VIRTUAL_ENV)/bin:$(PATH)
 .PHONY: lab test lint install onnxruntime-gpu
 
 lab: $(READY)
-	.venv/bin/jupyter lab $(NOTEBOOKS) $(ARGS)
+	.venv/bin/jupyter lab --ServerApp.root_dir=$(COURSE) \
+		--LabApp.default_url=/lab/tree/$(notdir $(abspath $(NOTEBOOKS)))/index.ipynb $(ARGS)
 
 test: $(READY)
 	.venv/bin/python -m pytest --nbmake $(ARGS)
@@ -42,7 +47,7 @@ onnxruntime-gpu: $(READY)
 
 # The two Torch-TensorRT builds also share a folder: a change of library starts afresh.
 $(READY): pyproject.toml constraints.txt
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.12")'
+	@$(PYTHON) $(SUITS) || { echo "This needs Python 3.11, 3.12 or 3.13: install one, and run make again (or make PYTHON=/path/to/it)."; exit 1; }
 	test -x .venv/bin/uv -a -z "$(filter-out $(TENSORRT),$(INSTALLED))" || \
 		{ PATH="$${PATH#*:}" $(PYTHON) -m venv --clear .venv && .venv/bin/python -m pip install -q uv; }
 	$(UV) install -c constraints.txt -e ".[$(EXTRAS_$(TENSORRT))]"

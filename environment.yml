@@ -10,4 +10,4 @@ dependencies:
   - pip
   - pip:
       - --constraint constraints.txt
-      - --editable .[rtx,speech,dev]
+      - --editable .[rtx,speech,serve,dev]
