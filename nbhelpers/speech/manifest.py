@@ -16,7 +16,7 @@ MAX_BYTES = 500_000_000
 
 @dataclass(frozen=True, slots=True)
 class Utterance:
-    """An audio file, its length by its own header, and what is said in it, if that is known."""
+    """An audio file, its length, and what is said in it, if that is known."""
 
     path: Path
     seconds: float

@@ -1,5 +1,6 @@
 import json
 
+import av
 import numpy as np
 import pytest
 import soundfile
@@ -7,7 +8,7 @@ import torch
 
 from nbhelpers import NbhelpersError, load_audio
 from nbhelpers.speech.ctc import greedy_decode, word_error_rate
-from nbhelpers.speech.manifest import SHIPPED_MANIFEST, read_manifest, write_manifest
+from nbhelpers.speech.manifest import SHIPPED_MANIFEST, Utterance, read_manifest, write_manifest
 
 
 @pytest.mark.parametrize(
@@ -88,3 +89,31 @@ def test_word_errors_are_pooled_and_need_references():
     assert word_error_rate(["Don\u2019t go.", "a b c d", ""], ["don't go", "", "uh"]).errors == 5
     with pytest.raises(NbhelpersError, match="every utterance"):
         word_error_rate(["a", None], ["a", "b"])
+
+
+@pytest.mark.parametrize(
+    ("name", "codec", "options"),
+    [("a.m4a", "aac", {}), ("a.webm", "libopus", {}), ("a.mp3", "mp3", {"write_xing": "0"})],
+)
+def test_memos_and_files_that_misstate_their_length_load_whole(tmp_path, name, codec, options):
+    noise = np.random.RandomState(0).uniform(-0.3, 0.3, (1, 48_000)).astype("float32")
+    with av.open(tmp_path / name, "w", options=options) as file:
+        stream = file.add_stream(codec, 48_000, layout="mono")
+        stream.codec_context.qscale = codec == "mp3"  # a varying rate: loud first, then silent
+        samples = np.pad(noise, ((0, 0), (0, 5 * 48_000)))
+        frame = av.AudioFrame.from_ndarray(samples, "flt", "mono")
+        frame.sample_rate, frame.pts = 48_000, 0
+        file.mux([*stream.encode(frame), *stream.encode(None)])
+    assert len(load_audio(tmp_path / name)) / 16_000 == pytest.approx(6, abs=0.1)
+    assert Utterance.from_file(tmp_path / name).seconds == pytest.approx(6, abs=0.1)
+
+
+def test_a_wav_whose_header_was_never_finished_loads_whole(tmp_path):
+    soundfile.write(tmp_path / "a.wav", np.full(32_000, 0.1), 16_000)
+    content = (tmp_path / "a.wav").read_bytes()
+    (tmp_path / "a.wav").write_bytes(content[:40] + bytes(4) + content[44:])
+    assert len(load_audio(tmp_path / "a.wav")) == 32_000
+
+
+def test_a_split_apostrophe_is_no_error():
+    assert word_error_rate(["I don't know"], ["i don ' t know"]).errors == 0
