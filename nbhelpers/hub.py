@@ -2,13 +2,15 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
 from nbhelpers.errors import Unavailable, brief
-from nbhelpers.progress import quietly
+from nbhelpers.progress import Bar, quietly
 
 CITRINET = "nvidia/stt_en_citrinet_256_ls"
 DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 DETR = "facebook/detr-resnet-50"
+WORDPIECE = "google-bert/bert-base-cased"  # NeMo starts every WordPiece tokenizer from it
 WAV2VEC2 = "facebook/wav2vec2-base-960h"
 
 _TRANSFORMER = ("config.json", "model.safetensors", "tokenizer_config.json")
@@ -22,8 +24,13 @@ COURSE_MODELS: dict[str, tuple[str | None, tuple[str, ...]]] = {
         (*_TRANSFORMER, "preprocessor_config.json", "special_tokens_map.json", "vocab.json"),
     ),
     DETR: ("1d5f47bd3bdd2c4bbfa585418ffe6da5028b4c0b", ("config.json", "model.safetensors")),
+    WORDPIECE: (
+        "cd5ef92a9fb2f889e972770a36d4ed042daf221e",
+        ("config.json", "tokenizer_config.json", "vocab.txt"),
+    ),
     CITRINET: (None, ("stt_en_citrinet_256_ls.nemo",)),
 }
+_ANY_MODEL = None, ("model.safetensors",)
 
 
 def local_copy(name: str) -> Path | None:
@@ -35,16 +42,23 @@ def local_copy(name: str) -> Path | None:
 
 def model_folder(name: str) -> Path:
     """Return a folder that holds a model's files, downloading them the first time."""
-    revision, files = COURSE_MODELS.get(name, (None, ("model.safetensors",)))
+    _, files = COURSE_MODELS.get(name, _ANY_MODEL)
     if folder := local_copy(name):
         if missing := [file for file in files if not (folder / file).is_file()]:
             raise Unavailable(f"The local copy of {name} in {folder} lacks {', '.join(missing)}.")
         return folder
+    return download(name)
+
+
+def download(name: str) -> Path:
+    """Return the model's folder in Hugging Face's own cache."""
     from huggingface_hub import hf_hub_download
 
+    revision, files = COURSE_MODELS.get(name, _ANY_MODEL)
     try:
         with quietly():
-            paths = [hf_hub_download(name, file, revision=revision) for file in files]
+            options: Any = {"revision": revision, "tqdm_class": Bar}
+            paths = [hf_hub_download(name, file, **options) for file in files]
     except Exception as error:  # HTTP, proxy, disk and offline errors share no base class
         raise Unavailable(
             f"{name} could not be downloaded. To use a local copy, put {', '.join(files)} in "

@@ -5,6 +5,7 @@ from nbhelpers.lazy import offer
 __all__, __getattr__ = offer(
     __name__,
     {
+        ".hub": "CITRINET",
         "banded": "BandedCitrinet BandedConv",
         "checkpoints": "load_citrinet nemo_transcribe",
         "citrinet": "Citrinet",

@@ -34,11 +34,18 @@ def load_citrinet(source: StrPath = hub.CITRINET, device: str = "cpu") -> Any:
     if source in hub.COURSE_MODELS:
         source = next(hub.model_folder(str(source)).glob("*.nemo"))
     if isinstance(source, os.PathLike) or source.endswith(".nemo") or Path(source).is_file():
-        path = existing_file(source, "checkpoint")
+        path, tokenizer = existing_file(source, "checkpoint"), hub.local_copy(hub.WORDPIECE)
+        whole = str(path.absolute())
         try:
-            with quietly():
-                model = models.ASRModel.restore_from(str(path), map_location=device)
+            # NeMo asks for "bert-base-cased", and a folder of that name is tried before the hub.
+            with quietly(), contextlib.chdir(tokenizer.parent if tokenizer else "."):
+                model = models.ASRModel.restore_from(whole, map_location=device)
         except Exception as error:  # tar, YAML, Hydra and state-dict errors
+            if "bert-base-cased" in str(error):
+                raise Unavailable(
+                    f"{path} uses WordPiece, for which NeMo downloads {hub.WORDPIECE}. Offline, "
+                    "run nbhelpers fetch again, and set NBHELPERS_MODELS to its folder."
+                ) from error
             raise BadInput(f"NeMo cannot load {path}. {brief(error)}") from error
     else:
         try:

@@ -1,5 +1,6 @@
 """From a CTC model's scores to tokens, and from words to a word error rate."""
 
+import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -25,6 +26,7 @@ def greedy_decode(scores: torch.Tensor, lengths: torch.Tensor, blank: int) -> li
 def normalize(text: str) -> str:
     """Lower the case and drop punctuation, keeping apostrophes inside words."""
     text = unicodedata.normalize("NFKC", text).casefold().replace("\u2019", "'")
+    text = re.sub(r"(?<=\w) ' (?=\w)", "'", text)  # WordPiece spells "don ' t"
     kept = (c if c == "'" or unicodedata.category(c)[0] in "LMN" else " " for c in text)
     return " ".join(word.strip("'") for word in "".join(kept).split() if word.strip("'"))
 

@@ -1,3 +1,6 @@
+import contextlib
+import shutil
+import string
 import subprocess
 import sys
 import weakref
@@ -8,10 +11,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nbhelpers import NbhelpersError, compare, load_audio
+from nbhelpers import NbhelpersError, compare, hub, load_audio
 from nbhelpers.speech import pipeline
 from nbhelpers.speech.banded import BandedCitrinet, BandedConv
-from nbhelpers.speech.checkpoints import load_citrinet, nemo_transcribe
+from nbhelpers.speech.checkpoints import import_nemo, load_citrinet, nemo_transcribe
 from nbhelpers.speech.citrinet import Citrinet
 from nbhelpers.speech.manifest import SHIPPED_MANIFEST, Utterance, read_manifest
 from nbhelpers.speech.pipeline import CitrinetRecognizer, pad_batch, transcribe
@@ -120,3 +123,27 @@ def test_without_the_extra_the_error_names_the_install_command():
     )
     run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert 'pip install ".[speech]"' in run.stderr
+
+
+def test_a_wordpiece_checkpoint_loads_offline_after_fetch(tmp_path, monkeypatch):
+    shutil.copytree(hub.model_folder(hub.WORDPIECE), tmp_path / "models" / hub.WORDPIECE)
+    pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "'", *string.ascii_lowercase]
+    (tmp_path / "wpe").mkdir()
+    letters = [f"##{letter}" for letter in string.ascii_lowercase]
+    (tmp_path / "wpe/vocab.txt").write_text("\n".join([*pieces, *letters, ""]))
+    config = new_citrinet(TEXTS, tmp_path, *SIZES["small"]).cfg
+    config.tokenizer = {"dir": str(tmp_path / "wpe"), "type": "wpe"}
+    config.decoder.num_classes = -1
+    with contextlib.chdir(tmp_path / "models/google-bert"):
+        import_nemo().models.EncDecCTCModelBPE(config).save_to(str(tmp_path / "wpe.nemo"))
+
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "empty"))
+    monkeypatch.setenv("NBHELPERS_MODELS", str(tmp_path))
+    with pytest.raises(NbhelpersError, match="run nbhelpers fetch again"):
+        load_citrinet(tmp_path / "wpe.nemo")
+    monkeypatch.setenv("NBHELPERS_MODELS", str(tmp_path / "models"))
+    model = load_citrinet(tmp_path / "wpe.nemo")
+    heard = transcribe(CitrinetRecognizer(model, Citrinet(model)), CLIPS[:2])
+    assert heard == nemo_transcribe(model, [clip.path for clip in CLIPS[:2]], 2)
+    assert model.tokenizer.vocab_size == len(pieces) + 26
