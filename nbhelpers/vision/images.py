@@ -4,13 +4,16 @@ import io
 from contextlib import suppress
 
 import numpy as np
+import pillow_heif
 from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 
 from nbhelpers.errors import BadInput
 from nbhelpers.paths import DATA, StrPath, existing_file
 
+pillow_heif.register_heif_opener()
+
 MAX_PIXELS = 80_000_000
-FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "TIFF", "BMP", "AVIF", "PPM")
+FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "TIFF", "BMP", "AVIF", "HEIF", "PPM")
 SUFFIXES = {suffix for suffix, kind in Image.registered_extensions().items() if kind in FORMATS}
 PHOTOS = sorted((DATA / "photos").glob("*.png"))
 
@@ -22,12 +25,12 @@ def load_image(path: StrPath) -> Image.Image:
     try:
         with Image.open(path, formats=FORMATS) as image:
             if image.width * image.height <= MAX_PIXELS:
-                return _to_rgb(ImageOps.exif_transpose(image))
+                return _to_rgb(ImageOps.exif_transpose(image), image.format)
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         raise too_large from None
     except UnidentifiedImageError:
         raise BadInput(f"{path} is not an image in one of {', '.join(FORMATS)}.") from None
-    except (OSError, SyntaxError, ValueError, EOFError) as error:
+    except (OSError, SyntaxError, ValueError, EOFError, RuntimeError) as error:
         raise BadInput(f"The image {path} is damaged or cut short: {error}") from None
     raise too_large
 
@@ -43,9 +46,9 @@ def photo_crops(count: int) -> list[Image.Image]:
     return crops
 
 
-def _to_rgb(image: Image.Image) -> Image.Image:
+def _to_rgb(image: Image.Image, kind: str | None) -> Image.Image:
     if image.mode == "F" or image.mode.startswith("I"):
-        image = _to_8_bit_grey(image)
+        image = _to_8_bit_grey(image, kind)
     elif image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
         with suppress(ImageCms.PyCMSError):  # with a broken profile, the plain formula serves
             srgb = ImageCms.createProfile("sRGB")
@@ -58,10 +61,14 @@ def _to_rgb(image: Image.Image) -> Image.Image:
     return image.convert("RGB")
 
 
-def _to_8_bit_grey(image: Image.Image) -> Image.Image:
-    """Scale deep grey, which `convert` would clip. Cameras put 8 to 12 bits in a 16-bit file."""
-    values = np.nan_to_num(np.asarray(image, dtype=np.float32), posinf=0).clip(min=0)
-    peak = float(values.max())
-    whites = [1] * (image.mode == "F") + [255, 1023, 4095, 65535]
-    white = next((white for white in whites if peak <= white), peak)
-    return Image.fromarray((values * (255 / white)).round().astype(np.uint8))
+def _to_8_bit_grey(image: Image.Image, kind: str | None) -> Image.Image:
+    """Scale deep grey, which `convert` would clip. Cameras put 8 to 12 bits in a 16-bit TIFF."""
+    values = np.nan_to_num(np.asarray(image, dtype=np.float32), posinf=0, neginf=0)
+    low, peak = float(values.min()), float(values.max())
+    if kind != "TIFF" and image.mode != "F":  # other formats always use their whole range
+        black, white = 0.0, 65535.0
+    elif image.mode == "F" or low < 0:  # such values have no agreed range
+        black, white = min(low, 0), max(peak, 255 if peak > 128 else 1)
+    else:
+        black, white = 0, next((top for top in (255, 1023, 4095, 65535) if peak <= top), peak)
+    return Image.fromarray(((values - black) * (255 / (white - black))).round().astype(np.uint8))

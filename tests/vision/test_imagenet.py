@@ -73,3 +73,12 @@ def test_the_known_score(resnet, eval_data):
 def test_random_weights_give_scores_that_fp16_can_hold():
     classifier = load_classifier("efficientnet_b0", pretrained=False, image_size=64)
     assert classifier.model(classifier.photo_batch(2)).abs().max() > 1e-2
+
+
+def test_nested_and_upper_case_folders_count_and_dead_links_are_reported(tmp_path):
+    for folder in ("n01440764/images", "N01443537", "n01484850"):
+        (tmp_path / folder).mkdir(parents=True)
+        (tmp_path / folder / "a.JPEG").touch()
+    (tmp_path / "n01484850/b.JPEG").symlink_to("gone.JPEG")
+    with pytest.warns(UserWarning, match=r"Left out 1 links.*b\.JPEG"):
+        assert [label for _, label in ImageNetFolder(tmp_path, None).samples] == [0, 1, 2]

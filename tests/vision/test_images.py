@@ -2,7 +2,7 @@ import io
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 from nbhelpers import NbhelpersError, load_image
 from nbhelpers.vision.images import PHOTOS, photo_crops
@@ -77,3 +77,20 @@ def test_everyday_files(eval_data):
         assert np.asarray(load_image(path).convert("L")).std() > 5, path
     upright, *turned = (load_image(p) for p in sorted((eval_data / "formats/exif").glob("*.jpg")))
     assert max(distance(upright, other) for other in turned) < 10
+
+
+def test_a_phones_heic_is_the_picture(photo, tmp_path):
+    photo.save(tmp_path / "a.heic", quality=95)
+    assert distance(load_image(tmp_path / "a.heic"), photo) < 4
+
+
+@pytest.mark.parametrize(("black", "white"), [(0, 1.02), (-1, 1), (0, 3)])
+def test_floats_of_any_range_are_the_picture(photo, tmp_path, black, white):
+    grey = np.asarray(ImageOps.autocontrast(photo.convert("L")))
+    Image.fromarray((black + grey / 255 * (white - black)).astype("f4")).save(tmp_path / "a.tif")
+    assert distance(load_image(tmp_path / "a.tif").convert("L"), grey) < 1
+
+
+def test_a_dark_16_bit_png_stays_dark(tmp_path):
+    Image.fromarray(np.full((8, 8), 1000, "u2")).save(tmp_path / "a.png")
+    assert load_image(tmp_path / "a.png").getpixel((0, 0)) == (4, 4, 4)
