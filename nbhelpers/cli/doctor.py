@@ -12,8 +12,9 @@ from nbhelpers import machine
 from nbhelpers.errors import Unavailable
 from nbhelpers.paths import NOTEBOOKS
 
-# Compute capabilities in NVIDIA's support matrix for TensorRT-RTX.
-RTX_CARDS = ("7.5", "8.6", "8.9", "12.0", "12.1")
+# Compute capabilities that TensorRT-RTX supports in full. Turing lacks FP32 matrix products there.
+TURING = "7.5"
+RTX_CARDS = ("8.6", "8.9", "12.0", "12.1")
 Problem = tuple[str, str]
 
 
@@ -51,7 +52,9 @@ def diagnose(facts: dict[str, Any], torch_needed: Requirement | None) -> list[Pr
         cause = f"Torch-TensorRT needs {torch_needed}, but torch is {torch_version}"
         problems.append((cause, reinstall))
     rtx = Version(versions.get("tensorrt-rtx", "0"))
-    if capability == "9.0" and rtx >= Version("1.7"):
+    if capability == TURING and "tensorrt-rtx" in versions:
+        problems.append(("On Turing GPUs, TensorRT-RTX has no FP32 matrix products", reinstall))
+    elif capability == "9.0" and rtx >= Version("1.7"):
         problems.append((f"TensorRT-RTX {rtx} refuses Hopper GPUs such as this one", reinstall))
     elif versions.get("torch-tensorrt-rtx", "").startswith("2.11.") and rtx >= Version("1.5"):
         problems.append((f"torch-tensorrt-rtx 2.11 needs tensorrt-rtx 1.4, not {rtx}", reinstall))
@@ -85,7 +88,7 @@ def doctor(args: argparse.Namespace) -> int:
             problems.append((missing["gpu"], fix))
 
     print()
-    for notebook in sorted(NOTEBOOKS.glob("*.ipynb")):
+    for notebook in sorted(NOTEBOOKS.glob("[0-9]*.ipynb")):
         text = notebook.read_text(encoding="utf-8")
         cells = text.count('"cell_type": "code"')
         skipped = sum(bool(missing.get(need)) for need in re.findall(r'"# needs: (\w+)', text))

@@ -18,21 +18,24 @@ def why_missing(need: str) -> str | None:
     if need == "gpu" and (reason := machine.why_no_gpu()):
         return reason
     try:
-        plan = _relu_plan()
+        plan = _tiny_plan()
         if need == "gpu":
-            values = torch.tensor([[-1.0, 2.0, -3.0, 4.0]])
-            compare(TrtRunner(plan)(values), values.relu()).require()
+            values = torch.arange(16.0 * 16).view(16, 16).sin()
+            if not (agreement := compare(TrtRunner(plan)(values), (values @ values).relu())):
+                return f"its FP32 matrix product is wrong: {agreement}"
     except NbhelpersError as error:
         return str(error).rstrip(".")
     return None
 
 
 @cache
-def _relu_plan() -> bytes:
+def _tiny_plan() -> bytes:
     trt = libraries.import_tensorrt()
     builder, network = new_network()
-    values = network.add_input("x", trt.float32, (1, 4))
-    network.mark_output(network.add_activation(values, trt.ActivationType.RELU).get_output(0))
+    values = network.add_input("x", trt.float32, (16, 16))
+    as_is = trt.MatrixOperation.NONE
+    product = network.add_matrix_multiply(values, as_is, values, as_is).get_output(0)
+    network.mark_output(network.add_activation(product, trt.ActivationType.RELU).get_output(0))
     plan = libraries.build_serialized(builder, network, builder.create_builder_config())
     if plan is None:
         raise BuildFailed(f"{libraries.edition()} builds no engine: {libraries.last_errors()}")
