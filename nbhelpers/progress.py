@@ -2,18 +2,42 @@
 
 import logging
 import os
+import sys
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from tqdm.auto import tqdm
+from tqdm import tqdm
+
+
+class _Line:
+    """One line of a cell's output, rewritten in place. A widget would not survive reopening."""
+
+    encoding, handle = "utf-8", None
+
+    def write(self, text: str) -> None:
+        shown = {"text/plain": text.strip()} if text.strip() else {}
+        if self.handle:
+            self.handle.update(shown, raw=True)
+        elif shown:
+            self.handle = sys.modules["IPython.display"].display(shown, raw=True, display_id=True)
+
+
+class Bar(tqdm):
+    """A bar that appears after a second, and goes when it ends. Recorded notebooks show none."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        in_notebook = "ipykernel.zmqshell" in sys.modules and "IPython.display" in sys.modules
+        options |= {"file": _Line(), "position": 0, "mininterval": 0.5} if in_notebook else {}
+        options |= {"leave": False, "delay": 1, "disable": "NBHELPERS_RECORD_TO" in os.environ}
+        options.pop("name", None)  # the hub's own addition
+        super().__init__(*args, **options)
 
 
 def progress(items: Iterable[Any] | None, label: str, **options: Any) -> Any:
-    """Return a tqdm bar that appears after a second. Recorded notebooks show none."""
-    recording = "NBHELPERS_RECORD_TO" in os.environ
-    return tqdm(items, desc=label, leave=False, delay=1, disable=recording, **options)
+    """Return a `Bar`, a kind of tqdm, over `items`."""
+    return Bar(items, desc=label, **options)
 
 
 @contextmanager
