@@ -33,7 +33,7 @@ def record(args: argparse.Namespace) -> int:
 def stale(args: argparse.Namespace) -> int:
     from nbhelpers.lesson import recording
 
-    notebooks = args.notebooks or sorted(NOTEBOOKS.glob("*.ipynb"))
+    notebooks = args.notebooks or sorted(NOTEBOOKS.glob("[0-9]*.ipynb"))
     found = [f"{path.name}: {why}" for path in notebooks if (why := recording.why_stale(path))]
     print(*found or ["No recording is stale."], sep="\n")
     return 0

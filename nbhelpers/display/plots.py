@@ -46,8 +46,15 @@ def chart(draw: Callable[..., Figure]) -> Callable[..., Figure]:
 
 def sign(figure: Figure, results: Results) -> Figure:
     """Write under a chart where its figures come from."""
-    figure.supxlabel(textwrap.fill(provenance(results), 130), fontsize=7, color="#555555")
+    text = textwrap.fill(provenance(results), int(12 * figure.get_figwidth()))
+    stored: Any = {"fontsize": 8.5, "color": "#a33a00", "fontweight": "bold"}
+    figure.supxlabel(text, **({"fontsize": 8} if text.startswith("Measured") else stored))
     return figure
+
+
+def _shown(name: str) -> str:
+    """Fit a name to a legend, which would drop one that starts with an underscore."""
+    return " " + textwrap.fill(name, 40)
 
 
 def _groups(rows: Sequence[Row], key: Callable[[Row], Any]) -> dict[Any, list[Row]]:
@@ -75,7 +82,7 @@ def ladder(results: Results, baseline: str | None = None, **where: Any) -> Figur
             for row, time, ratio in zip(rows, times, speedups(results, rows, baseline), strict=True)
         ]
         axis.bar_label(axis.barh(range(len(rows)), times, color=colours), texts, padding=3)
-        axis.set_yticks(range(len(rows)), [textwrap.shorten(row["label"], 60) for row in rows])
+        axis.set_yticks(range(len(rows)), [textwrap.fill(row["label"], 60) for row in rows])
         axis.set(xlim=(0, 1.3 * max(times) or 1), ylim=(len(rows) - 0.4, -0.6))
         first = rows[0]
         axis.set_title(
@@ -98,7 +105,7 @@ def sweep(results: Results, x: str = "batch", y: str = "per_second", **where: An
         differs = [i for i in (1, 2) if len({other[i] for other in lines}) > 1]
         name = ", ".join(str(key[i]) for i in (0, *differs))
         points = sorted((row[x], row[y]) for row in line)
-        axis.plot(*zip(*points, strict=True), marker=MARKERS[number % 8], label=name)
+        axis.plot(*zip(*points, strict=True), marker=MARKERS[number % 8], label=_shown(name))
     if rows:
         plain_log(axis, "x", "y")
         axis.set_xticks(sorted({row[x] for row in rows}))
@@ -117,9 +124,12 @@ def scatter(results: Results, x: str, y: str, **where: Any) -> Figure:
         marker, colour = MARKERS[labels.index(row["label"]) % 8], f"C{models.index(row['model'])}"
         point = (row[key] / {"macs": 1e9, "params": 1e6}.get(key, 1) for key in (x, y))
         axis.plot(*point, marker, color=colour, markersize=8)
-    keys: list[Any] = [Patch(color=f"C{number}", label=name) for number, name in enumerate(models)]
+    keys: list[Any] = [
+        Patch(color=f"C{number}", label=_shown(name)) for number, name in enumerate(models)
+    ]
     keys += [
-        axis.plot([], [], "k" + MARKERS[i % 8], label=name)[0] for i, name in enumerate(labels)
+        axis.plot([], [], "k" + MARKERS[i % 8], label=_shown(name))[0]
+        for i, name in enumerate(labels)
     ]
     if rows:
         plain_log(axis, *(name for name, key in (("x", x), ("y", y)) if not key.startswith("top")))

@@ -1,6 +1,7 @@
 """Results as tables, for notebooks and terminals."""
 
 import html
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -71,6 +72,8 @@ def provenance(results: Results) -> str:
     if results.recorded and not results.rows:
         return "Nothing has been recorded for this notebook; its figures need a GPU."
     start = "RECORDED, not measured here: on" if results.recorded else "Measured on"
+    if "NBHELPERS_RECORD_TO" in os.environ:  # it will be read on other machines
+        start = "STORED OUTPUT, recorded on"
     text = f"{start} {where}, {results.date}; {stack}."
     if not on_cpu and "tensorrt-rtx" in versions and machine.get("compute_capability") == "9.0":
         text += " Hopper GPUs are not in NVIDIA's support matrix for TensorRT-RTX."

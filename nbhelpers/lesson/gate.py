@@ -3,10 +3,15 @@
 import os
 import re
 
+from IPython.display import display
+
 from nbhelpers.errors import BadInput, Unavailable
+from nbhelpers.lesson.recording import cell_fingerprint
+from nbhelpers.measuring.results import Results
 from nbhelpers.runtimes.self_test import why_missing
 
 NEEDS = {"gpu": "a GPU with TensorRT", "builder": "TensorRT's builder"}
+recorded: Results | None = None  # the notebook's recording, which `setup` supplies
 
 
 def required() -> str | None:
@@ -26,16 +31,22 @@ def gate(lines: list[str]) -> list[str]:
     marker = re.match(r"\s*#\s*needs:\s*(\S+)", "".join(lines))
     if marker is None or (marker[1] in NEEDS and why_missing(marker[1]) is None):
         return lines
-    return [f"__import__('importlib').import_module({__name__!r}).skip({marker[1]!r})\n"]
+    call = f"skip({marker[1]!r}, {cell_fingerprint(''.join(lines))!r})"
+    return [f"__import__('importlib').import_module({__name__!r}).{call}\n"]
 
 
-def skip(need: str) -> None:
+def skip(need: str, cell: str = "") -> None:
+    """Say why a cell does not run, and show what it gave when it was recorded."""
     if need not in NEEDS:
         raise BadInput(f"A cell can need {' or '.join(NEEDS)}, not {need!r}.")
     message = f"this cell needs {NEEDS[need]} ({why_missing(need)})."
     if not may_skip(need):
         raise Unavailable(f"NBHELPERS_REQUIRE={required()}, but {message}")
     print(f"Skipped: {message}")
+    if recorded and (outputs := recorded.notes.get("cells", {}).get(cell)):
+        print(f"RECORDED output, from {recorded.machine.get('gpu')} on {recorded.date}:")
+        for output in outputs:
+            display(output, raw=True)
     if log := os.environ.get("NBHELPERS_SKIP_LOG"):  # the test run counts these lines
         with open(log, "a") as file:
             print(need, file=file)

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ import nbformat
 
 from nbhelpers.errors import BadInput, NbhelpersError
 from nbhelpers.measuring.results import Results
-from nbhelpers.paths import cache_folder, existing_file, write_whole
+from nbhelpers.paths import PACKAGE, cache_folder, existing_file, write_whole
 
 WIDGET = "application/vnd.jupyter.widget-view+json"
 
@@ -25,18 +26,36 @@ def results_path(notebook: Path) -> Path:
 
 def code_fingerprint(notebook: Path) -> str:
     """Hash the code cells. Prose, comments and layout do not count, but a cell's gate does."""
-    digest = hashlib.sha256()
-    for cell in _read(notebook).cells:
-        if cell.cell_type == "code":
-            marker = cell.source.partition("\n")[0] * cell.source.startswith("# needs:")
-            try:
-                nodes = ast.walk(ast.parse(cell.source))
-                # Not ast.dump or ast.unparse, whose text differs between Python versions.
-                code = repr([_essence(node) for node in nodes])
-            except SyntaxError:  # IPython's own syntax
-                code = cell.source
-            digest.update(f"{marker}{code}\0".encode())
-    return digest.hexdigest()
+    cells = [cell.source for cell in _read(notebook).cells if cell.cell_type == "code"]
+    return hashlib.sha256("".join(map(cell_fingerprint, cells)).encode()).hexdigest()
+
+
+def cell_fingerprint(source: str) -> str:
+    marker = source.partition("\n")[0] * source.startswith("# needs:")
+    try:
+        tree = ast.parse(source)
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
+                node.value.value = None  # a docstring
+        # Not ast.dump or ast.unparse, whose text differs between Python versions.
+        source = repr([_essence(node) for node in ast.walk(tree)])
+    except SyntaxError:  # IPython's own syntax
+        pass
+    return hashlib.sha256(f"{marker}{source}".encode()).hexdigest()[:16]
+
+
+@cache
+def _helper_fingerprint(name: str) -> str | None:
+    path = PACKAGE / name
+    return cell_fingerprint(path.read_text(encoding="utf-8")) if path.exists() else None
+
+
+def save(results: Results, path: str) -> None:
+    """Write a running notebook's results, with a hash of each helper that it has loaded."""
+    loaded = [module for name, module in list(sys.modules.items()) if name.startswith("nbhelpers.")]
+    names = sorted(Path(str(m.__file__)).resolve().relative_to(PACKAGE).as_posix() for m in loaded)
+    results.notes["helpers"] = {name: _helper_fingerprint(name) for name in names}
+    results.save(path)
 
 
 def _essence(node: ast.AST) -> list[Any]:
@@ -51,6 +70,9 @@ def why_stale(notebook: Path) -> str | None:
     results = Results.load(results_path(notebook))
     if results.notes.get("code_sha256") != code_fingerprint(notebook):
         return f"its code has changed since {results.date}"
+    helpers = results.notes.get("helpers", {})
+    if changed := [name for name, was in helpers.items() if _helper_fingerprint(name) != was]:
+        return f"helpers that it uses have changed since {results.date}: {', '.join(changed)}"
     return None
 
 
@@ -79,9 +101,19 @@ def record(notebook: Path) -> None:
         results = Results.load(saved)
         results.notes["code_sha256"] = code_fingerprint(copy)
         results.notes["run_seconds"] = round(time.perf_counter() - started)
-        executed = nbformat.writes(tidy(_read(copy), source.metadata))
+        tidied = tidy(_read(copy), source.metadata, folder)
+        results.notes["cells"], executed = gated_outputs(tidied), nbformat.writes(tidied)
     results.save(results_path(notebook))
     write_whole(notebook, f"{executed}\n".encode())
+
+
+def gated_outputs(notebook: Any) -> dict[str, list[Any]]:
+    """Return the outputs of the cells that a laptop may skip, for it to show instead."""
+    return {
+        cell_fingerprint(cell.source): [o.get("data") or {"text/plain": o.text} for o in outputs]
+        for cell in notebook.cells
+        if cell.source.startswith("# needs:") and (outputs := cell.get("outputs"))
+    }
 
 
 def _errors(notebook: Any) -> list[str]:
@@ -93,7 +125,7 @@ def _errors(notebook: Any) -> list[str]:
     ]
 
 
-def tidy(notebook: Any, metadata: Any) -> Any:
+def tidy(notebook: Any, metadata: Any, folder: str = "<notebooks>") -> Any:
     """Drop what belongs to one run: widget state, clocks, cache paths and standard error.
 
     Warnings go to the terminal instead, for whoever is recording to read.
@@ -108,6 +140,7 @@ def tidy(notebook: Any, metadata: Any) -> Any:
                 print(output.text, file=sys.stderr)
             elif output.get("name") == "stdout":
                 output.text = output.text.replace(str(cache_folder()), "<cache>")
+                output.text = output.text.replace(folder, "<notebooks>")
                 if kept and kept[-1].get("name") == "stdout":
                     kept[-1].text += output.text
                 else:

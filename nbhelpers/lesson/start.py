@@ -1,6 +1,8 @@
 """The call that every notebook starts with."""
 
 import os
+import tempfile
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
@@ -10,13 +12,16 @@ from IPython import get_ipython
 
 from nbhelpers.display.tables import table
 from nbhelpers.errors import BadInput, Unavailable
-from nbhelpers.lesson import gate
+from nbhelpers.lesson import gate, recording
+from nbhelpers.measuring.memory import release_unused
 from nbhelpers.measuring.results import Results
 from nbhelpers.paths import DATA, cache_folder
 from nbhelpers.runtimes import libraries
 from nbhelpers.runtimes.self_test import why_missing
 
 T = TypeVar("T")
+SCALES = ("quick", "small", "full")
+FULL_SCALE_GB = 20  # of free GPU memory
 
 
 @dataclass(frozen=True, repr=False)
@@ -33,11 +38,22 @@ class Lesson:
     def device(self) -> str:
         return "cuda" if self.gpu else "cpu"
 
-    def pick(self, *, quick: T, full: T) -> T:
-        """Choose a count or a sweep by NBHELPERS_SCALE."""
-        return quick if self.scale == "quick" else full
+    def pick(self, *, quick: T, full: T, small: T | None = None) -> T:
+        """Choose a count or a sweep by the scale. `small` is for a GPU with little memory free."""
+        return {"quick": quick, "small": quick if small is None else small}.get(self.scale, full)
+
+    def release(self) -> None:
+        """Hand back the GPU memory of whatever has been dropped, and PyTorch's cached blocks."""
+        if self.gpu:
+            torch.compiler.reset()  # its caches hold on to the weights of every compiled model
+            release_unused()
 
     def __repr__(self) -> str:
+        if "NBHELPERS_RECORD_TO" in os.environ:
+            return (
+                f"STORED OUTPUTS, here and below: recorded on {self.results.machine['gpu']} with "
+                f"{libraries.edition()}.\nRun this cell to see what your own machine can do."
+            )
         if self.gpu:
             where = f"{torch.cuda.get_device_name()} with {libraries.edition()}: every cell runs"
         else:
@@ -55,19 +71,26 @@ def setup(name: str = "notebook", model: str = "model") -> Lesson:
     if (need := gate.required()) and (reason := why_missing(need)):
         raise Unavailable(f"NBHELPERS_REQUIRE={need}, but {reason}.")
     gpu = why_missing("gpu") is None
-    scale = os.environ.get("NBHELPERS_SCALE") or ("full" if gpu else "quick")
-    if scale not in ("quick", "full"):
-        raise BadInput(f"NBHELPERS_SCALE is {scale!r}; it must be quick or full.")
+    roomy = (
+        gpu and torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() > FULL_SCALE_GB * 1e9
+    )
+    scale = os.environ.get("NBHELPERS_SCALE") or ("full" if roomy else "small" if gpu else "quick")
+    if scale not in SCALES:
+        raise BadInput(f"NBHELPERS_SCALE is {scale!r}; it must be one of {', '.join(SCALES)}.")
     torch.manual_seed(0)
     torch.backends.cudnn.benchmark = True  # let the eager baselines try cuDNN's kernels
 
-    recording = DATA / "recorded" / f"{name}.json"
+    stored = DATA / "recorded" / f"{name}.json"
     if gpu:
         results = Results(model=model, echo=True)
     else:
-        results = Results.load(recording) if recording.exists() else Results(recorded=True)
+        results = Results.load(stored) if stored.exists() else Results(recorded=True)
     folder = cache_folder("notebooks", name)
-    folder.mkdir(parents=True, exist_ok=True)
+    with suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    if not os.access(folder, os.W_OK):  # a cache may be read-only
+        folder = Path(tempfile.mkdtemp(prefix=f"{name}-"))
+    gate.recorded = results
 
     if shell := get_ipython():
         if gate.gate not in shell.input_transformers_cleanup:
@@ -75,5 +98,5 @@ def setup(name: str = "notebook", model: str = "model") -> Lesson:
         html = shell.display_formatter.formatters["text/html"]
         html.for_type(Results, lambda shown: table(shown)._repr_html_())
         if target := os.environ.get("NBHELPERS_RECORD_TO"):
-            shell.events.register("post_run_cell", lambda _: results.save(target))
+            shell.events.register("post_run_cell", lambda _: recording.save(results, target))
     return Lesson(gpu, why_missing("builder") is None, scale, results, folder)

@@ -63,3 +63,13 @@ def test_committed_outputs_are_clean(path):
             text = json.dumps(output)
             for litter in ('"stderr"', '"traceback"', "Skipped: ", "site-packages", "it/s]"):
                 assert litter not in text
+
+
+def test_a_change_to_a_helper_that_was_used_makes_it_stale(write):
+    path = write("x = 1")
+    results = Results(notes={"code_sha256": recording.code_fingerprint(path)})
+    recording.save(results, recording.results_path(path))
+    assert recording.why_stale(path) is None
+    results.notes["helpers"]["measuring/results.py"] = "as it once was"
+    results.save(recording.results_path(path))
+    assert recording.why_stale(path).endswith(": measuring/results.py")
