@@ -1,5 +1,6 @@
 """Each exercise's cases, its answer, and the usual mistakes with what to say about them."""
 
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import groupby
@@ -14,6 +15,7 @@ class Exercise:
     cases: list[tuple[Any, ...]]
     solution: Callable[..., Any]
     mistakes: dict[str, Callable[..., Any]]
+    run: Callable[..., Any] = operator.call  # gives what `fn` makes of a case, in plain values
 
 
 class PretendGpu:
@@ -136,7 +138,7 @@ EXERCISES = {
         },
     ),
     "dense_inputs": Exercise(
-        [(28,), (32,), (64,)],
+        [(28,), (32,), (30,), (33,), (35,), (64,)],
         lambda side: 50 * (((side - 4) // 2 - 4) // 2) ** 2,
         {
             "An unpadded 5x5 convolution takes 4 off each side's length.": lambda s: (

@@ -1,14 +1,19 @@
 """Checking the notebooks' exercises, and saying what is wrong with a wrong answer."""
 
 import copy
+import io
 from collections.abc import Callable
+from contextlib import redirect_stdout
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from nbhelpers.errors import BadInput
+from nbhelpers.lesson.builder_exercises import WITH_BUILDER
 from nbhelpers.lesson.exercise_bank import EXERCISES, Exercise
+
+ALL = EXERCISES | WITH_BUILDER
 
 
 @dataclass(frozen=True, repr=False)
@@ -28,27 +33,63 @@ class Verdict:
 def check(answer: Callable[..., Any]) -> Verdict:
     """Try the reader's function on the cases of the exercise that has its name."""
     name = getattr(answer, "__name__", None)
-    if name not in EXERCISES:
+    if name not in ALL:
         raise BadInput("Pass the exercise's function itself, under the name that it was given.")
-    exercise = EXERCISES[name]
+    exercise, printed, given = ALL[name], io.StringIO(), []
     try:
-        given = _outputs(exercise, answer)
+        with redirect_stdout(printed):
+            for case in exercise.cases:
+                given.append(exercise.run(answer, *copy.deepcopy(case)))
     except Exception as error:  # the reader's own code
-        return Verdict(False, f"{name}: not yet. It raised {type(error).__name__}: {error}")
+        raised = f"{type(error).__name__}: {error}"
+        return Verdict(False, f"{name}: not yet. Given {_brief(case)}, it raised {raised}")
+    finally:
+        print(printed.getvalue(), end="")
     if all(output is None or output is ... for output in given):
-        return Verdict(False, f"{name}: not attempted.")
+        why = "not yet. Return the answer instead of printing it" if printed.tell() else None
+        return Verdict(False, f"{name}: {why or 'not attempted'}.")
     wanted = _outputs(exercise, exercise.solution)
     if _same(given, wanted):
         return Verdict(True, f"{name}: right, on all {len(wanted)} cases.")
     for diagnosis, mistake in exercise.mistakes.items():
         if _same(given, _outputs(exercise, mistake)):
             return Verdict(False, f"{name}: not yet. {diagnosis}")
-    ours, theirs = next(pair for pair in zip(given, wanted, strict=True) if not _same(*pair))
-    return Verdict(False, f"{name}: not yet. One case gave {ours!r:.200}, not {theirs!r:.200}.")
+    case, ours, theirs = next(
+        found for found in zip(exercise.cases, given, wanted, strict=True) if not _same(*found[1:])
+    )
+    return Verdict(False, f"{name}: not yet. Given {_brief(case)}, {_difference(ours, theirs)}.")
 
 
 def _outputs(exercise: Exercise, fn: Callable[..., Any]) -> list[Any]:
-    return [fn(*copy.deepcopy(case)) for case in exercise.cases]
+    return [exercise.run(fn, *copy.deepcopy(case)) for case in exercise.cases]
+
+
+def _brief(value: Any) -> str:
+    """Describe a value in full, but for a long tensor, of which the type and shape are given."""
+    if isinstance(value, tuple):
+        return f"({', '.join(map(_brief, value))})"
+    if isinstance(value, torch.Tensor):
+        values = (
+            f" {value.tolist()}" if value.numel() <= 4 and not value.is_floating_point() else ""
+        )
+        return (
+            f"a {str(value.dtype).removeprefix('torch.')} tensor of shape {[*value.shape]}{values}"
+        )
+    return repr(value)
+
+
+def _difference(ours: Any, theirs: Any) -> str:
+    if isinstance(ours, dict) and isinstance(theirs, dict) and ours.keys() == theirs.keys():
+        key = next(key for key in theirs if not _same(ours[key], theirs[key]))
+        return f"for {key}, {_difference(ours[key], theirs[key])}"
+    if isinstance(theirs, torch.Tensor | tuple) and _brief(ours) == _brief(theirs):
+        if not getattr(theirs, "ndim", 1):
+            return f"it gave {float(ours):.5g}, not {float(theirs):.5g}"  # type: ignore[arg-type]
+        place = next(i for i in range(len(theirs)) if not _same(ours[i], theirs[i]))
+        return f"at index {place}, {_difference(ours[place], theirs[place])}".replace(
+            ", at index", ","
+        )
+    return f"it gave {_brief(ours)}, not {_brief(theirs)}"
 
 
 def _same(given: Any, wanted: Any) -> bool:
