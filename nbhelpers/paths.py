@@ -11,9 +11,9 @@ from nbhelpers.errors import BadInput
 
 StrPath = str | os.PathLike[str]
 
-_PACKAGE = Path(__file__).resolve().parent
+PACKAGE = Path(__file__).resolve().parent
 # A wheel carries data/ and notebooks/ inside the package; a checkout has them beside it.
-_ROOT = _PACKAGE / "bundled" if (_PACKAGE / "bundled").is_dir() else _PACKAGE.parent
+_ROOT = PACKAGE / "bundled" if (PACKAGE / "bundled").is_dir() else PACKAGE.parent
 DATA = _ROOT / "data"
 NOTEBOOKS = _ROOT / "notebooks"
 DOCS = _ROOT / "docs"

@@ -4,7 +4,7 @@ import sys
 import pytest
 
 import nbhelpers
-from nbhelpers import hub
+from nbhelpers import display, hub, speech, vision
 from nbhelpers.errors import Unavailable
 from nbhelpers.paths import write_whole
 
@@ -19,7 +19,8 @@ def test_import_and_help_load_nothing_heavy(code):
 
 
 def test_every_public_name_resolves():
-    assert [getattr(nbhelpers, name).__name__ for name in nbhelpers.__all__] == nbhelpers.__all__
+    for package in (nbhelpers, display, speech, vision):
+        assert all(getattr(package, name) is not None for name in package.__all__)
     assert not hasattr(nbhelpers, "nothing")
 
 

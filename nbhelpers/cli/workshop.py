@@ -1,11 +1,17 @@
 """`nbhelpers fetch` and `init`: getting a room of machines ready."""
 
 import argparse
-import shutil
+import json
+import shlex
+import tarfile
+from contextlib import suppress
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
 
 from nbhelpers import hub
 from nbhelpers.errors import Unavailable
-from nbhelpers.paths import NOTEBOOKS
+from nbhelpers.paths import DOCS, NOTEBOOKS, write_whole
 
 
 def fetch(args: argparse.Namespace) -> int:
@@ -17,10 +23,11 @@ def fetch(args: argparse.Namespace) -> int:
         target = args.folder / name
         try:
             for file in files:
-                if not (target / file).is_file():
-                    source = hub.model_folder(name) / file
-                    target.mkdir(parents=True, exist_ok=True)
-                    shutil.copyfile(source, target / ".partial").replace(target / file)
+                if not _is_whole(target / file):
+                    copy = hub.local_copy(name)
+                    whole = copy and _is_whole(copy / file)
+                    source = (copy if copy and whole else hub.download(name)) / file
+                    write_whole(target / file, source.read_bytes())
             print(f"have     {name}")
         except Unavailable as error:
             missing.append(name)
@@ -32,17 +39,35 @@ def fetch(args: argparse.Namespace) -> int:
     if hub.CITRINET in missing:
         missing.remove(hub.CITRINET)
         print("Without CitriNet, the speech notebook will use a labelled stand-in.")
-    print(f"\nOn each machine: export NBHELPERS_MODELS={args.folder.resolve()} HF_HUB_OFFLINE=1")
+    where = shlex.quote(str(args.folder.resolve()))
+    print(f"\nOn each machine: export NBHELPERS_MODELS={where} HF_HUB_OFFLINE=1")
     return 1 if missing else 0
 
 
+def _is_whole(path: Path) -> bool:
+    """Say whether a model's file is there to its end."""
+    if path.suffix == ".safetensors":
+        with suppress(SafetensorError, OSError), safe_open(path, "numpy"):
+            return True
+    if path.suffix == ".nemo":
+        with suppress(tarfile.TarError, OSError, EOFError), tarfile.open(path) as archive:
+            return bool(archive.getmembers())
+    if path.suffix == ".json":
+        with suppress(ValueError, OSError):
+            return bool(json.loads(path.read_bytes()))
+    return path.suffix == ".txt" and path.is_file() and path.read_bytes().endswith(b"\n")
+
+
 def init(args: argparse.Namespace) -> int:
-    args.folder.mkdir(parents=True, exist_ok=True)
-    for notebook in sorted(NOTEBOOKS.glob("*.ipynb")):
-        target = args.folder / notebook.name
-        if target.exists() or target.is_symlink():
-            print(f"kept    {target}")
-        else:
-            print(f"copied  {shutil.copyfile(notebook, target)}")
-    print(f"Open them with: jupyter lab {args.folder}")
+    """Copy the notebooks, and the manual below them, with the links between them mended."""
+    pages = {Path(path.name): path for path in sorted(NOTEBOOKS.glob("*.ipynb"))}
+    pages |= {Path("docs", path.name): path for path in sorted(DOCS.glob("*.*"))}
+    for name, source in pages.items():
+        target, whole = args.folder / name, source.read_bytes()
+        content = whole.replace(b"](../docs/", b"](docs/").replace(b"](../notebooks/", b"](../")
+        there = target.read_bytes() if target.is_file() else b""
+        cut = there != content and content.startswith(there) and not target.is_symlink()
+        print(f"copied  {write_whole(target, content)}" if cut else f"kept    {target}")
+    start = shlex.join(["cd", str(args.folder)])
+    print(f"Open them with: {start} && jupyter lab index.ipynb")
     return 0

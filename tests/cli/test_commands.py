@@ -1,9 +1,12 @@
+import re
+
 import pytest
 from packaging.requirements import Requirement
 
 from nbhelpers import build_engine, hub
 from nbhelpers.cli.doctor import diagnose
 from nbhelpers.cli.main import main
+from nbhelpers.paths import DOCS, NOTEBOOKS
 
 PINNED = {
     "torch": "2.11.0",
@@ -25,6 +28,7 @@ NO_GPU = {"gpu": None, "compute_capability": None}
         ({}, {"torch": "2.14.1"}, "but torch is 2.14.1", "TENSORRT=rtx"),
         ({}, {"tensorrt-rtx": "1.6.1"}, "needs tensorrt-rtx 1.4", "TENSORRT=rtx"),
         ({"compute_capability": "9.0"}, {"tensorrt-rtx": "1.7.1"}, "Hopper", "TENSORRT=standard"),
+        ({"compute_capability": "7.5"}, {}, "Turing", "TENSORRT=standard"),
         ({}, {"nemo-toolkit": None}, "NeMo", "make"),
     ],
 )
@@ -58,6 +62,20 @@ def test_init_never_overwrites(tmp_path):
     assert (tmp_path / "01_resnet50_torch_tensorrt.ipynb").stat().st_size > 1000
 
 
+def test_init_mends_a_cut_file_and_its_links_lead_somewhere(tmp_path, capsys):
+    course = tmp_path / "my course"
+    main(["init", str(course)])
+    whole = (course / "index.ipynb").read_bytes()
+    (course / "index.ipynb").write_bytes(whole[:100])
+    assert main(["init", str(course)]) == 0
+    assert (course / "index.ipynb").read_bytes() == whole
+    assert f"cd '{course}' &&" in capsys.readouterr().out
+    for root in (course, NOTEBOOKS, DOCS):
+        for page in (*root.rglob("*.ipynb"), *root.rglob("*.md")):
+            for link in re.findall(r"\]\(([\w./]+\.(?:md|ipynb|png))", page.read_text()):
+                assert (page.parent / link).exists(), (page, link)
+
+
 def test_fetch_makes_a_folder_that_works_offline_and_names_what_it_lacks(
     tmp_path, monkeypatch, capsys
 ):
@@ -72,3 +90,8 @@ def test_fetch_makes_a_folder_that_works_offline_and_names_what_it_lacks(
     assert "MISSING  a/b" in capsys.readouterr().out
     monkeypatch.setenv("NBHELPERS_MODELS", str(tmp_path))
     assert (hub.model_folder(name) / "model.safetensors").resolve().is_relative_to(tmp_path)
+    weights = tmp_path / name / "model.safetensors"
+    whole = weights.read_bytes()
+    weights.write_bytes(whole[:-1])
+    main(["fetch", str(tmp_path)])
+    assert weights.read_bytes() == whole
