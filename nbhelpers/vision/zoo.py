@@ -81,7 +81,7 @@ def load_classifier(
         load_weights(model, weights)
         described = f"weights from {weights}"
     elif not pretrained:
-        _keep_signal_alive(model, transform(photo_crops(1)[0])[None])
+        _keep_signal_alive(model, torch.stack([*map(transform, photo_crops(4))]))
     return Classifier(model.eval().requires_grad_(False), transform, f"{zoo}:{name}, {described}")
 
 
@@ -89,7 +89,8 @@ def _keep_signal_alive(model: torch.nn.Module, example: torch.Tensor) -> None:
     """Make an untrained model's output depend on all of it, so that a check means something.
 
     Weights that start at or near zero switch off a head or a whole branch. And each batch norm
-    needs its input's scale, or values may fade out of FP16's range.
+    needs its input's scale, or values may fade out of FP16's range. It is given 8 times that:
+    near 1, untrained SiLU layers magnify rounding until no FP16 form can pass.
     """
     seeded = torch.Generator().manual_seed(0)
     for name, weight in model.named_parameters():
@@ -100,7 +101,7 @@ def _keep_signal_alive(model: torch.nn.Module, example: torch.Tensor) -> None:
                 weight.data.fill_(0.2)
 
     def adopt(norm: Any, given: tuple[torch.Tensor, ...]) -> None:
-        norm.running_var.fill_(given[0].square().mean())
+        norm.running_var.fill_(64 * given[0].square().mean((1, 2, 3)).max())
 
     norms = [layer for layer in model.modules() if isinstance(layer, torch.nn.BatchNorm2d)]
     hooks = [norm.register_forward_pre_hook(adopt) for norm in norms]

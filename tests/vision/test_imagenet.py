@@ -3,7 +3,7 @@ import shutil
 import pytest
 import torch
 
-from nbhelpers import NbhelpersError
+from nbhelpers import NbhelpersError, cast, compare
 from nbhelpers.vision.imagenet import ImageNetFolder, top_labels
 from nbhelpers.vision.images import PHOTOS
 from nbhelpers.vision.zoo import find_model, load_classifier
@@ -45,7 +45,7 @@ def test_a_partial_folder_with_strays_and_a_short_last_batch(resnet, tmp_path):
 
 
 def test_a_flat_folder_is_refused(resnet, tmp_path):
-    with pytest.raises(NbhelpersError, match="folder named by its WordNet id"):
+    with pytest.raises(NbhelpersError, match="named by its WordNet id"):
         ImageNetFolder(fill(tmp_path, {"a.png": CAT}), resnet.transform)
 
 
@@ -82,3 +82,13 @@ def test_nested_and_upper_case_folders_count_and_dead_links_are_reported(tmp_pat
     (tmp_path / "n01484850/b.JPEG").symlink_to("gone.JPEG")
     with pytest.warns(UserWarning, match=r"Left out 1 links.*b\.JPEG"):
         assert [label for _, label in ImageNetFolder(tmp_path, None).samples] == [0, 1, 2]
+
+
+@pytest.mark.parametrize("name", ["efficientnet_b0", "mobilenetv3_large_100"])
+def test_untrained_models_do_not_magnify_rounding(name):
+    torch.manual_seed(0)
+    classifier = load_classifier(name, pretrained=False)
+    x, rounded = classifier.photo_batch(8), cast(cast(classifier.model, torch.half), torch.float)
+    expected = classifier.model(x)
+    compare(rounded(x), expected, tolerance=0.005).require()
+    assert not compare(expected.roll(1, 0), expected, tolerance=0.1)
