@@ -30,7 +30,8 @@ class Bar(tqdm):
     def __init__(self, *args: Any, **options: Any) -> None:
         in_notebook = "ipykernel.zmqshell" in sys.modules and "IPython.display" in sys.modules
         options |= {"file": _Line(), "position": 0, "mininterval": 0.5} if in_notebook else {}
-        options |= {"leave": False, "delay": 1, "disable": "NBHELPERS_RECORD_TO" in os.environ}
+        hidden = "NBHELPERS_RECORD_TO" in os.environ or None  # None hides it from a log file
+        options |= {"leave": False, "delay": 1, "disable": hidden}
         options.pop("name", None)  # the hub's own addition
         super().__init__(*args, **options)
 
