@@ -265,4 +265,32 @@ EXERCISES = {
             "A call saves only the difference.": lambda s, b, a: 1000 * s / b,
         },
     ),
+    "in_flight": Exercise(
+        [(2000.0, 8.0), (50.0, 120.0)],
+        lambda per_second, latency_ms: per_second * latency_ms / 1000,
+        {"The latency is in milliseconds.": operator.mul},
+    ),
+    "padding_share": Exercise(
+        [([10, 20, 40], 4, 64), ([32], 1, 32), ([5, 7], 8, 32)],
+        lambda lengths, rows, width: 1 - sum(lengths) / (rows * width),
+        {
+            "The empty rows are padding too.": lambda n, rows, width: 1 - mean(n) / width,
+            "That is the share of real tokens.": lambda n, rows, width: sum(n) / (rows * width),
+        },
+    ),
+    "files_per_second": Exercise(
+        [(4.0, 8, 5.0, 128), (2.0, 32, 40.0, 32)],
+        lambda decode, threads, engine, batch: 1000 / max(decode / threads, engine / batch),
+        {
+            "The stages overlap, so only the slower one counts.": lambda d, t, e, b: (
+                1000 / (d / t + e / b)
+            ),
+            "That is the engine alone.": lambda d, t, e, b: 1000 * b / e,
+        },
+    ),
+    "not_exactly_once": Exercise(
+        [(["a", "b", "c"], ["c", "a", "a"]), (["b", "a"], ["a", "b"]), (["a", "b"], ["b", "b"])],
+        lambda files, scored: [file for file in files if scored.count(file) != 1],
+        {"A file that was scored twice counts too.": lambda fs, s: [f for f in fs if f not in s]},
+    ),
 }
