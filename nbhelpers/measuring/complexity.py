@@ -68,7 +68,9 @@ def count(model: torch.nn.Module, *inputs: Any) -> Complexity:
     if any(isinstance(module, torch.nn.RNNBase) for module in model.modules()):
         torch.backends.mkldnn.enabled = torch.backends.cudnn.enabled = False  # type: ignore[assignment]
     try:
-        with torch.no_grad(), sdpa_kernel(SDPBackend.MATH), counter:
+        # Dynamo, which torch.cond calls, would give up under the counter, and remember that.
+        as_written = torch.compiler.set_stance("force_eager")
+        with torch.no_grad(), as_written, sdpa_kernel(SDPBackend.MATH), counter:
             model(*inputs)
     finally:
         torch.backends.mha.set_fastpath_enabled(fast_path)

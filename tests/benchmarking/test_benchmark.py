@@ -157,3 +157,12 @@ def test_the_search_keeps_no_wrong_rule_and_stays_inside_its_limits(monkeypatch)
     monkeypatch.setitem(RULES, "too good", drop_dense)
     assert steps(exact=True) == {"too good": "failed"}
     assert steps(search_seconds=0) == dict.fromkeys(["tanh GELU", "too good"], "no time left")
+
+
+def test_counting_a_model_with_a_branch_does_not_break_it():
+    def either(m, x, y):
+        return torch.cond(x.sum() > 0, lambda v: v.sin(), lambda v: v.cos(), (x,))
+
+    model, x = Does(either), torch.rand(2, 4)
+    rows = benchmark(model, x, check_inputs=[-x], backends=["onnxruntime"], **QUICK).rows
+    assert [row["status"] for row in rows] == ["ok", "ok"]
