@@ -183,7 +183,7 @@ class Trial:
                     stale = f"on {case.name} it gives its answer to the first"
             if self.reference is not None and tensors_in(inputs):
                 limit = min(found[0][0].tolerance, UNLIKE)
-                alike = [c for c in others if c.name == "a second input"]
+                alike = [c for c in others if _shapes(c.inputs) == _shapes(first.inputs)]
                 blind = all(compare(c.expected, first.expected, limit) for c in alike)
 
         worst, where = max(found, key=lambda pair: pair[0].severity)
@@ -257,6 +257,10 @@ def _responds(fn: Callable[..., Any], inputs: Call, output: Any) -> bool | None:
                 if not compare([fn(*like(other, inputs)) for _ in range(2)][1], output, 0):
                     return True
     return tried
+
+
+def _shapes(inputs: Call) -> list[torch.Size]:
+    return [x.shape for x in tensors_in(inputs)]
 
 
 def _timing_fields(timing: Timing) -> Row:

@@ -63,6 +63,13 @@ def test_a_reference_that_ignores_its_input_proves_nothing():
     assert "proves nothing" in row["checked"]
 
 
+def test_a_check_input_can_show_that_the_reference_does_read_its_input():
+    def rare(x):
+        return (x == 7).float()
+
+    assert tried(rare, rare, torch.zeros(2), check_inputs=[torch.full((2,), 7.0)])["error"] == 0
+
+
 @pytest.mark.parametrize(
     "x", [torch.ones(2), torch.zeros(1, 4), torch.tensor([[5, 5]]), np.ones(3)]
 )
