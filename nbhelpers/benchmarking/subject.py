@@ -75,7 +75,9 @@ class Subject:
 
     def inputs_for(self, precision: str) -> list[torch.Tensor]:
         dtype = DTYPES[precision] if isinstance(self.model, torch.nn.Module) else None
-        return [x.to(dtype) if x.is_floating_point() else x for x in self.inputs.values()]
+        return [  # copies, since a model may change its input
+            x.to(dtype if x.is_floating_point() else None, copy=True) for x in self.inputs.values()
+        ]
 
     def specs(self, precision: str) -> list[InputSpec]:
         specs = []
