@@ -81,10 +81,18 @@ def load_eager(how: dict[str, Any]) -> Loaded:
 def load_torch_compile(how: dict[str, Any]) -> Loaded:
     """Compile for the timed shape, and for any that is prepared. Others run eagerly."""
     module, _ = load_eager(how)
-    compiled = torch.compile(module, dynamic=False, options={"freezing": True})
+    compiled = torch.compile(module, dynamic=False)
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, MAX_SHAPES)
-    workers = [compiled] * how["lanes"]
-    return module, lambda *x: captured(workers, x) if how["cuda_graph"] else compiled
+
+    def fit(*tensors: Tensor) -> Run:
+        # Not one of torch.compile's `options`: the tracer has to see it too, or nothing is frozen.
+        with importlib.import_module("torch._inductor.config").patch(freezing=True):
+            if how["cuda_graph"]:
+                return captured([compiled] * how["lanes"], tensors)
+            compiled(*(x.clone() for x in tensors))
+        return compiled
+
+    return module, fit
 
 
 def load_torch_tensorrt(how: dict[str, Any]) -> Loaded:
