@@ -61,9 +61,6 @@ class Context:
         outputs = tuple(made.values())
         return outputs[0] if len(outputs) == 1 else outputs
 
-    def may_capture(self) -> bool:
-        return libraries.may_capture(self.trt, self._stream.cuda_stream)
-
     def _hear_out(self) -> None:
         """Read the log after a first call. A kernel can fail while the call reports success."""
         self._stream.synchronize()

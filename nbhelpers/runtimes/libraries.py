@@ -166,11 +166,6 @@ def new_context(engine: Any, arguments: list[Any]) -> Any:
     return context
 
 
-def may_capture(context: Any, stream: int) -> bool:
-    """Say whether a CUDA graph is worth trying. Only TensorRT-RTX can be asked beforehand."""
-    return not is_rtx() or bool(context.is_stream_capturable(stream))
-
-
 def read_plan_header(data: bytes) -> tuple[int, str] | None:
     """Return the length and the library that a TensorRT-RTX plan states; None for other files."""
     if data[:4] != b"vtrt" or data[8:12] != b"\x02\0\0\0" or len(data) < 28:

@@ -87,10 +87,10 @@ class TrtRunner:
         if self.cuda_graph and len(self._graphs) < MAX_GRAPHS:
             context = self.context()  # once captured, it must never see another shape
             context(*tensors)
-            if context.may_capture():
-                with suppress(Unavailable, torch.AcceleratorError):
-                    self._graphs[_signature(tensors)] = graph = CudaGraph(context, *tensors)
-                    return graph
+            # Only trying tells: TensorRT-RTX 1.4's is_stream_capturable says no to every engine.
+            with suppress(Unavailable, torch.AcceleratorError):
+                self._graphs[_signature(tensors)] = graph = CudaGraph(context, *tensors)
+                return graph
             self.cuda_graph = False
             self.warnings.append("This engine cannot be captured, so it runs with no CUDA graph.")
         self._plain = self._plain or self.context()
