@@ -174,18 +174,19 @@ class _Hunt:
                 tried.update(parts)
                 self.cutter.prepare(parts)
                 guilt, worst = 0.0, None
-                for probe in pool.map(self._try_to_build, parts):
-                    if probe and (share := self._guilt(probe, whole)) > guilt:
+                for share, probe in pool.map(lambda part: self._try(part, whole), parts):
+                    if probe and share > guilt:
                         guilt, worst = share, probe
                     bar.update()
                 if worst:
                     least, rounds = worst, _smaller(worst.part)
         return least, True
 
-    def _try_to_build(self, part: Part) -> _Probe | None:
+    def _try(self, part: Part, whole: _Probe) -> tuple[float, _Probe | None]:
         with suppress(BadInput):  # not every set of nodes can stand alone
-            return self.build(part)
-        return None
+            probe = self.build(part)
+            return self._guilt(probe, whole), probe
+        return 0.0, None
 
     def _guilt(self, probe: _Probe, whole: _Probe) -> float:
         """Return 0 for a part that is right, or fails in another way than the whole does."""
