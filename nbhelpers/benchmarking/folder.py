@@ -35,9 +35,10 @@ def require_replaceable(folder: Path) -> None:
     if folder.exists() and not folder.is_dir():
         raise BadInput(f"{folder} is a file. Give a new or empty folder to save to.")
     manifest = read_manifest(folder)
-    ours = [*manifest["files"], MANIFEST, "kernels.bin", ".ipynb_checkpoints"] if manifest else []
+    ours = [*manifest["files"], MANIFEST, ".ipynb_checkpoints"] if manifest else []
     for path in sorted(folder.glob("*")):
-        if path.name not in (*ours, "__pycache__") and not (manifest and path.suffix == ".partial"):
+        made_by_run = manifest and (path.suffix == ".partial" or path.match("kernels*.bin"))
+        if path.name not in (*ours, "__pycache__") and not made_by_run:
             raise BadInput(f"{folder} already holds {path.name}. Give a new or empty folder.")
     script = folder / "run.py"
     if script.exists() and manifest.get("run_sha256") not in (None, fingerprint(script)):

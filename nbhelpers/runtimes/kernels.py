@@ -17,10 +17,10 @@ class Kernels:
     that is damaged, or that was made for anything else.
     """
 
-    def __init__(self, engine: Any, plan: bytes, specialize: bool) -> None:
+    def __init__(self, engine: Any, plan_hash: bytes, specialize: bool, shapes: str = "") -> None:
         self._engine, self._kept = engine, b""
         self._arguments, self._cache = libraries.context_arguments(engine, specialize)
-        self._owner = hashlib.sha256(plan).digest() + torch.cuda.get_device_name().encode()
+        self._owner = plan_hash + (torch.cuda.get_device_name() + shapes).encode()
         name = hashlib.sha256(self._owner + bytes([specialize])).hexdigest()[:32]
         self.path = cache_folder("engines", f"{name}.kernels")
         with suppress(OSError):

@@ -27,9 +27,10 @@ def layer_table(runner: TrtRunner, *inputs: Any) -> pd.DataFrame:
         def report_layer_time(self, name: str, ms: float) -> None:
             times[name].append(ms)
 
-    context = runner.context()
+    tensors = admit_all(runner.inputs, inputs, {}, runner.device)
+    context = runner.context(*tensors)
     context.trt.profiler = Profiler()
-    measure(context, *admit_all(runner.inputs, inputs, {}, runner.device), repetitions=10)
+    measure(context, *tensors, repetitions=10)
     torch.cuda.synchronize()
 
     inspector = runner.engine.create_engine_inspector()

@@ -153,11 +153,10 @@ def load_tensorrt(how: dict[str, Any]) -> Loaded:
     runtime = trt.Runtime(trt.Logger(trt.Logger.ERROR))
     if (engine := runtime.deserialize_cuda_engine(plan)) is None:
         raise RuntimeError(f"model.plan is for another TensorRT or GPU. Run: {how['rebuild']}")
-    settings, save_kernels = (
-        kept_kernels(trt, engine, plan) if "rtx" in how["library"] else ([], None)
-    )
+    fixed = not any(-1 in tuple(engine.get_tensor_shape(name)) for name in how["inputs"])
+    owner = hashlib.sha256(plan).digest() + torch.cuda.get_device_name().encode()
 
-    def worker() -> Run:
+    def worker(settings: list[Any]) -> Run:
         context, own = engine.create_execution_context(*settings), torch.cuda.Stream()
 
         def run(*given: Tensor, keep: Any = (runtime, engine, settings)) -> list[Tensor]:
@@ -182,33 +181,34 @@ def load_tensorrt(how: dict[str, Any]) -> Loaded:
     spare: list[Run] = []
 
     def general(*tensors: Tensor) -> list[Tensor]:
-        spare[:] = spare or [worker()]
+        spare[:] = spare or [worker(kept_kernels(trt, engine, owner, "", fixed)[0])]
         return spare[0](*tensors)
 
     def fit(*tensors: Tensor) -> Run:
-        fn = (
-            captured([worker() for _ in range(how["lanes"])], tensors)
-            if how["cuda_graph"]
-            else general
-        )
-        if save_kernels:
-            save_kernels()
+        # Each shape has its own kernels: TensorRT-RTX can use one shape's wrongly for another.
+        shapes = "" if fixed else "".join("-" + "x".join(map(str, x.shape)) for x in tensors)
+        settings, save_kernels = kept_kernels(trt, engine, owner, shapes, True)
+        workers = [worker(settings) for _ in range(how["lanes"])]
+        fn = captured(workers, tensors) if how["cuda_graph"] else workers[0]
+        fn(*tensors)
+        save_kernels()
         return fn
 
     return general, fit
 
 
-def kept_kernels(trt: Any, engine: Any, plan: bytes) -> tuple[list[Any], Any]:
+def kept_kernels(trt: Any, engine: Any, owner: bytes, shapes: str, special: bool) -> Any:
     """Return a context's arguments under TensorRT-RTX, and a function that keeps its kernels.
 
     The file starts with a hash of the plan, the card and the kernels. Any other is ignored.
     """
-    config, path = engine.create_runtime_config(), HERE / "kernels.bin"
-    strategy = trt.DynamicShapesKernelSpecializationStrategy.EAGER
-    config.dynamic_shapes_kernel_specialization_strategy = strategy
+    if "rtx" not in trt.__name__:
+        return [], lambda: None
+    config, path = engine.create_runtime_config(), HERE / f"kernels{shapes}.bin"
+    ways, owner = trt.DynamicShapesKernelSpecializationStrategy, owner + shapes.encode()
+    config.dynamic_shapes_kernel_specialization_strategy = ways.EAGER if special else ways.NONE
     cache = config.create_runtime_cache()
     config.set_runtime_cache(cache)
-    owner = hashlib.sha256(plan).digest() + torch.cuda.get_device_name().encode()
     with suppress(OSError):
         content = path.read_bytes()
         if content[:32] == hashlib.sha256(owner + content[32:]).digest():

@@ -1,5 +1,6 @@
 """A TensorRT engine, called like a model."""
 
+import hashlib
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -10,7 +11,7 @@ import torch
 from nbhelpers.errors import BadInput, Unavailable
 from nbhelpers.measuring.proof import Proof
 from nbhelpers.paths import StrPath
-from nbhelpers.runtimes import libraries
+from nbhelpers.runtimes import libraries, workarounds
 from nbhelpers.runtimes.context import Context
 from nbhelpers.runtimes.cuda_graph import CudaGraph
 from nbhelpers.runtimes.inputs import InputSpec, admit_all
@@ -56,8 +57,11 @@ class TrtRunner:
         self.outputs = {name: self._dtype(name) for name in names if name not in inputs}
         # A graph would replay the shapes that the first call's values gave.
         self.cuda_graph = cuda_graph and not any(spec.values for spec in self.inputs)
-        self.kernels = Kernels(self.engine, plan.data, specialize)
-        self._plain: Context | None = None
+        fixed = all(spec.low == spec.high and not spec.values for spec in self.inputs)
+        self._hash = hashlib.sha256(plan.data).digest()
+        self._by_shape = specialize and not fixed and workarounds.kernels_by_shape()
+        self.kernels = Kernels(self.engine, self._hash, specialize and not self._by_shape)
+        self._plain: dict[Any, Context] = {}
         self._graphs: dict[Any, CudaGraph] = {}
         self._lock = threading.Lock()
 
@@ -73,9 +77,15 @@ class TrtRunner:
             with torch.cuda.device(self.device):
                 return self._choose(tensors)(*tensors)
 
-    def context(self) -> Context:
-        """Return a new execution context, which can run at the same time as the others."""
-        return Context(self.kernels, self.inputs, self.outputs, self.device, self.warnings)
+    def context(self, *examples: torch.Tensor) -> Context:
+        """Return a new execution context, which can run at the same time as the others.
+
+        Given `examples`, it is for their shapes alone.
+        """
+        kernels = self.kernels
+        if examples and self._by_shape:
+            kernels = Kernels(self.engine, self._hash, True, str([list(x.shape) for x in examples]))
+        return Context(kernels, self.inputs, self.outputs, self.device, self.warnings)
 
     def what_ran(self, *inputs: Any) -> Proof:
         tensors = admit_all(self.inputs, inputs, {}, self.device) if inputs else []
@@ -85,7 +95,7 @@ class TrtRunner:
 
     def _choose(self, tensors: list[torch.Tensor]) -> Callable[..., Any]:
         if self.cuda_graph and len(self._graphs) < MAX_GRAPHS:
-            context = self.context()  # once captured, it must never see another shape
+            context = self.context(*tensors)  # once captured, it must never see another shape
             context(*tensors)
             # Only trying tells: TensorRT-RTX 1.4's is_stream_capturable says no to every engine.
             with suppress(Unavailable, torch.AcceleratorError):
@@ -93,8 +103,13 @@ class TrtRunner:
                 return graph
             self.cuda_graph = False
             self.warnings.append("This engine cannot be captured, so it runs with no CUDA graph.")
-        self._plain = self._plain or self.context()
-        return self._plain
+        key, room = _signature(tensors), len(self._graphs) + len(self._plain) < MAX_GRAPHS
+        by_value = any(spec.values for spec in self.inputs)
+        if by_value or not (self._by_shape and (room or key in self._plain)):
+            key, tensors = None, []
+        if key not in self._plain:
+            self._plain[key] = self.context(*tensors)
+        return self._plain[key]
 
     def _dtype(self, name: str) -> torch.dtype:
         kind = self.engine.get_tensor_dtype(name).name

@@ -69,6 +69,15 @@ def part_convolutions(node: Any, ir: Any) -> bool:
     return True
 
 
+def kernels_by_shape() -> bool:
+    """Say whether each input shape needs its own context and its own cache of kernels.
+
+    TensorRT-RTX 1.4 can take a kernel that it made for one shape and use it for another. After
+    1x32, 8x32 and 8x64 tokens, DistilBERT is wrong at 32x32 from its ninth text on.
+    """
+    return enabled() and libraries.is_rtx()
+
+
 class Workaround(NamedTuple):
     mend: Callable[[Any, Any], bool]
     operator: str

@@ -4,8 +4,19 @@ import pytest
 import torch
 from awkward_models import warp
 from torch import nn
+from transformers import AutoModelForSequenceClassification
 
-from nbhelpers import OrtRunner, TrtRunner, build_engine, cast, compare, edition, export_onnx
+from nbhelpers import (
+    DISTILBERT,
+    OrtRunner,
+    TrtRunner,
+    build_engine,
+    cast,
+    compare,
+    edition,
+    export_onnx,
+    model_folder,
+)
 from nbhelpers.runtimes import libraries, workarounds
 from nbhelpers.runtimes.build import new_network
 from nbhelpers.vision import load_classifier
@@ -83,3 +94,27 @@ def test_the_models_in_which_they_were_found_are_right(name, tmp_path):
     x = classifier.photo_batch(32)
     path = export_onnx(cast(classifier.model, torch.float16), x.half(), tmp_path / "m.onnx")
     compare(TrtRunner(build_engine(path))(x), classifier.model(x)).require()
+
+
+@pytest.mark.gpu
+def test_one_shapes_kernels_never_serve_another(tmp_path, monkeypatch):
+    model = AutoModelForSequenceClassification.from_pretrained(model_folder(DISTILBERT)).eval()
+
+    def texts(*shape):  # one of 8 tokens, and empty ones to fill the batch
+        mask = torch.zeros(shape, dtype=torch.int64)
+        mask[:, 0] = mask[0, :8] = 1
+        return mask * torch.randint(1000, 9000, shape) * (mask.sum(1, True) > 1), mask
+
+    shapes = dict.fromkeys(["input_ids", "attention_mask"], ((1, 4), (8, 64), (32, 128)))
+    path = export_onnx(cast(model, torch.float16), texts(8, 64), tmp_path / "m.onnx", shapes)
+    plan = build_engine(path, shapes)
+    calls = [texts(*shape) for shape in [(1, 32), (8, 32), (8, 64), (32, 32)]]
+    expected = [model(*call).logits.detach() for call in calls]
+
+    def agrees(runner):
+        return compare([runner(*call) for call in calls], expected)
+
+    agrees(TrtRunner(plan)).require()
+    if edition().startswith("TensorRT-RTX 1.4") and torch.cuda.get_device_capability() == (9, 0):
+        monkeypatch.setenv("NBHELPERS_WORKAROUNDS", "0")
+        assert not agrees(TrtRunner(plan))
