@@ -1,7 +1,7 @@
 """Finding out what really runs when something is called."""
 
-import cProfile
 import operator
+import sys
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -86,8 +86,8 @@ def _read_calls(fn: Callable[..., Any], inputs: tuple[Any, ...], calls: Counter[
     replayed = count("CUDAGraph.replay") > 0
     for backend, ending in [
         ("torch-tensorrt", "TorchTensorRTModule.forward"),
-        ("torch-tensorrt", "tensorrt.execute_engine>"),
-        ("tensorrt", "execute_async_v3>"),
+        ("torch-tensorrt", "tensorrt.execute_engine"),
+        ("tensorrt", ".execute_async_v3"),
         ("tensorrt", "TrtRunner.__call__"),
     ]:
         if engines := count(ending):
@@ -140,13 +140,22 @@ def _steps(module: torch.fx.GraphModule) -> list[str]:
 def _watch(fn: Callable[..., Any], inputs: tuple[Any, ...]) -> Counter[str]:
     """Count the functions that one call enters, by name.
 
-    Python's profiler does it, because PyTorch's attaches to the driver and slows later timings.
+    PyTorch's profiler would attach to the driver and slow later timings. From Python 3.12 on,
+    cProfile does not see TensorRT's methods.
     """
+    calls, before = Counter[str](), sys.getprofile()
+
+    def note(frame: Any, event: str, builtin: Any) -> None:
+        if event == "call":
+            calls[frame.f_code.co_qualname] += 1
+        elif event == "c_call":
+            calls[f"{builtin.__module__}.{builtin.__name__}"] += 1
+
     with torch.no_grad():
         fn(*inputs)  # anything still to be compiled is compiled now, unwatched
-        with cProfile.Profile() as profile:
+        sys.setprofile(note)
+        try:
             fn(*inputs)
-    calls: Counter[str] = Counter()
-    for entry in profile.getstats():
-        calls[getattr(entry.code, "co_qualname", str(entry.code))] += entry.callcount
+        finally:
+            sys.setprofile(before if callable(before) else None)
     return calls

@@ -2,8 +2,8 @@ import pytest
 import torch
 from torch import nn
 
-from nbhelpers import compare
-from nbhelpers.measuring.proof import what_ran
+from nbhelpers import TrtRunner, build_engine, compare, new_network
+from nbhelpers.measuring.proof import _watch, what_ran
 from nbhelpers.runtimes.baselines import best_torch_compile
 from nbhelpers.runtimes.libraries import import_torch_tensorrt
 
@@ -23,6 +23,19 @@ def test_torch_compile_counts_only_where_inductor_ran():
     model, x = two_operators()
     assert what_ran(torch.compile(model, backend="eager"), x).backend == "eager"
     assert repr(what_ran(best_torch_compile(model, x), x)) == "1 Inductor graph"
+
+
+@pytest.mark.builder
+def test_tensorrts_own_methods_are_seen():
+    builder, _ = new_network()
+    calls = _watch(lambda: builder.create_optimization_profile(), ())
+    assert [n for name, n in calls.items() if name.endswith(".create_optimization_profile")] == [1]
+
+
+@pytest.mark.gpu
+def test_a_bare_context_counts_as_an_engine(dense_onnx):
+    context = TrtRunner(build_engine(dense_onnx(batch=4)[0])).context()
+    assert what_ran(lambda x: context(x), torch.randn(4, 16, device="cuda")).engines == 1
 
 
 @pytest.mark.gpu
