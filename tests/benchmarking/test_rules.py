@@ -12,6 +12,7 @@ from torch import nn
 from nbhelpers import NbhelpersError, OrtRunner, compare, count, export_onnx, rewrite
 from nbhelpers.benchmarking.rules import INEXACT, RULES, Graph, matching
 from nbhelpers.runtimes.calls import Flat
+from nbhelpers.vision.rewrites import rewrite_for
 
 Conv, Chain = nn.Conv2d, nn.Sequential
 
@@ -147,3 +148,14 @@ def test_unread_work_is_really_left_out():
 def test_an_unknown_rule_is_named():
     with pytest.raises(NbhelpersError, match="no rule 'magic'"):
         rewrite(nn.ReLU().eval(), torch.ones(2), ["magic"])
+
+
+def test_at_batch_1_the_rules_reach_every_convolution_that_the_named_rewrites_do():
+    model, x = torchvision.models.resnet50().eval(), torch.randn(1, 3, 224, 224)
+    by_rules = rewrite(model, x, ["stem", "shortcuts", "split rows", "split channels"])
+
+    def kernels(module):
+        return sorted(m.weight.shape for m in module.modules() if isinstance(m, Conv))
+
+    assert kernels(by_rules) == kernels(rewrite_for(model, x.shape))
+    assert compare(by_rules(x), model(x), 1e-4)

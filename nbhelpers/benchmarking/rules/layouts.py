@@ -1,5 +1,6 @@
 """Rules that give a convolution or a pool a shape which suits the hardware."""
 
+import copy
 from functools import partial, reduce
 from typing import Any
 
@@ -94,11 +95,17 @@ def split_channels(graph: Graph, node: Any) -> bool:
 
 
 def _split(graph: Graph, node: Any, form: Any, size: int, least: int) -> bool:
-    conv = graph.conv(node)
+    called = node.op == "call_module" and getattr(graph.module, node.target)
+    conv = called.conv if isinstance(called, MergedConvs) else graph.conv(node)
     if not is_plain(conv, size) or conv.in_channels < least or conv.in_channels % CHANNEL_PARTS:
         return False
     few = len(shape(node)) == 4 and 1 < shape(node)[2] * shape(node)[3] <= FEW_PIXELS
-    return few and shape(node)[0] == 1 and graph.put(node, form(conv), *node.args)
+    if not few or shape(node)[0] > 1:
+        return False
+    if isinstance(called, MergedConvs):
+        (merged := copy.deepcopy(called)).conv = form(conv)
+        return graph.put(node, merged, *node.args)
+    return graph.put(node, form(conv), *node.args)
 
 
 def _only_user(node: Any, target: Any) -> Any:
