@@ -185,7 +185,8 @@ def _onnxruntime(subject: Subject, variant: Variant, provider: str) -> Built:
         _copy_onnx(path, folder)
         return {"kind": "onnxruntime", **runner.settings}
 
-    return Built(runner, write)
+    note = {"note": "ONNX Runtime could not capture this model in a CUDA graph"}
+    return Built(runner, write, note if fast and not runner.cuda_graph else {})
 
 
 def _tensorrt(subject: Subject, variant: Variant) -> Built:
