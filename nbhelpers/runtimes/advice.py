@@ -19,7 +19,7 @@ CURES = {
         "Python looks at a tensor's values there. Use torch.where or torch.cond, or move that step "
         "out of the module."
     ),
-    r"(?i)(stft|fft).*(half|float16)|(half|float16).*(stft|fft)": (
+    r"(?i)(stft|fft).*(half|float16)|(half|float16).*(stft|fft)|complex32": (
         "Fourier transforms need FP32. Cast with .float() before that step, or compute the "
         "features outside the model."
     ),

@@ -17,6 +17,7 @@ from nbhelpers import (
     export_program,
 )
 from nbhelpers.measuring.cases import copied
+from nbhelpers.runtimes.advice import explain
 from nbhelpers.runtimes.onnx_file import OnnxFile
 
 
@@ -72,6 +73,10 @@ def test_constants_stay_and_outputs_keep_their_names(tmp_path):
         path = export_onnx(model, given, tmp_path / "m.onnx")
         assert [value.name for value in OnnxFile(path).model.graph.output] == ["scores", "x_out"]
         assert compare(OrtRunner(path)(x), model(x, None, 3.0, True))
+
+
+def test_a_half_precision_spectrum_comes_with_a_cure():
+    assert "need FP32" in explain(KeyError(torch.complex32))  # as the exporter fails, from a GPU
 
 
 def test_a_loaded_program_exports_in_fp16(tmp_path):
