@@ -26,7 +26,7 @@ __all__, __getattr__ = offer(
         "measuring.trial": "Trial",
         "runtimes.baselines": "best_torch_compile cast",
         "runtimes.build": "build_engine new_network",
-        "runtimes.cuda_graph": "CudaGraph Lanes",
+        "runtimes.cuda_graph": "CudaGraph",
         "runtimes.export": "export_onnx export_program",
         "runtimes.layers": "layer_table",
         "runtimes.libraries": "edition import_tensorrt import_torch_tensorrt logger",
