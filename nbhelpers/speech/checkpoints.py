@@ -41,7 +41,7 @@ def load_citrinet(source: StrPath = hub.CITRINET, device: str = "cpu") -> Any:
             with quietly(), contextlib.chdir(tokenizer.parent if tokenizer else "."):
                 model = models.ASRModel.restore_from(whole, map_location=device)
         except Exception as error:  # tar, YAML, Hydra and state-dict errors
-            if "bert-base-cased" in str(error):
+            if not tokenizer and _uses_wordpiece(whole):  # NeMo's own error hides that cause
                 raise Unavailable(
                     f"{path} uses WordPiece, for which NeMo downloads {hub.WORDPIECE}. Offline, "
                     "run nbhelpers fetch again, and set NBHELPERS_MODELS to its folder."
@@ -57,6 +57,13 @@ def load_citrinet(source: StrPath = hub.CITRINET, device: str = "cpu") -> Any:
                 f".nemo file instead of the name. ({brief(error, 120)})"
             ) from error
     return model.to(device).eval().requires_grad_(False)
+
+
+def _uses_wordpiece(path: str) -> bool:
+    with contextlib.suppress(Exception), quietly():  # a damaged file has no settings to read
+        settings = import_nemo().models.ASRModel.restore_from(path, return_config=True)
+        return bool(settings.tokenizer.type == "wpe")
+    return False
 
 
 def nemo_transcribe(model: Any, audio: StrPath | Sequence[StrPath], batch_size: int) -> list[str]:
