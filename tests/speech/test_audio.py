@@ -22,12 +22,19 @@ from nbhelpers.speech.manifest import SHIPPED_MANIFEST, Utterance, read_manifest
     ],
 )
 def test_a_tone_keeps_its_length_pitch_and_level(tmp_path, name, rate, channels, subtype):
-    tone = 0.5 * np.sin(2 * np.pi * 440 * np.arange(rate) / rate)
+    tone = 0.5 * np.sin(2 * np.pi * 440 * np.arange(20 * rate) / rate)
     soundfile.write(tmp_path / name, np.tile(tone[:, None], channels), rate, subtype)
     audio = load_audio(tmp_path / name)
-    assert (audio.dtype, audio.shape) == (torch.float32, (16_000,))
-    assert torch.fft.rfft(audio).abs().argmax() == 440
+    assert (audio.dtype, audio.shape) == (torch.float32, (20 * 16_000,))
+    assert torch.fft.rfft(audio).abs().argmax() == 20 * 440
     assert float(audio.std()) == pytest.approx(tone.std(), rel=0.05)
+
+
+def test_an_ogg_of_one_page_loses_no_more_than_its_last_3_ms(tmp_path):
+    click = np.eye(1, 44_100, 4410)[0]
+    soundfile.write(tmp_path / "a.ogg", click, 44_100)
+    audio = load_audio(tmp_path / "a.ogg")  # FFmpeg trims one short block too many
+    assert (16_000 - 48 <= len(audio) <= 16_000, audio.argmax()) == (True, 1600)
 
 
 def test_bad_audio_is_named(tmp_path):
