@@ -20,6 +20,8 @@ ifeq ($(origin TENSORRT),file)
 TENSORRT := $(or $(INSTALLED),rtx)
 endif
 READY := .venv/installed-$(TENSORRT)
+# Two tests at once, unless they would share a GPU's memory. Their idle threads must not spin.
+WORKERS ?= $(if $(shell command -v nvidia-smi),0,2)
 UV := .venv/bin/uv pip
 export VIRTUAL_ENV := $(CURDIR)/.venv
 export PATH := $(VIRTUAL_ENV)/bin:$(PATH)
@@ -31,7 +33,7 @@ lab: $(READY)
 		--LabApp.default_url=/lab/tree/$(notdir $(abspath $(NOTEBOOKS)))/index.ipynb $(ARGS)
 
 test: $(READY)
-	.venv/bin/python -m pytest --nbmake $(ARGS)
+	OMP_WAIT_POLICY=PASSIVE .venv/bin/python -m pytest --nbmake -n $(WORKERS) --dist worksteal $(ARGS)
 
 lint: $(READY)
 	.venv/bin/ruff check .

@@ -25,7 +25,7 @@ def lab(tmp_path):
     if not BROWSER:
         pytest.skip("no chromium was found; NBHELPERS_BROWSER can name another browser")
     shutil.copytree(
-        NOTEBOOKS, tmp_path / "course/notebooks", ignore=shutil.ignore_patterns("winner")
+        NOTEBOOKS, tmp_path / "course/notebooks", ignore=shutil.ignore_patterns("winner", ".*")
     )
     shutil.copytree(DOCS, tmp_path / "course/docs")
     with socket.create_server(("127.0.0.1", 0)) as free:
