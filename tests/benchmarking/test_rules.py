@@ -41,6 +41,10 @@ def tokens(step, **layers):
     return Does(step, dense=nn.Linear(16, 16), **layers), (4, 3, 8, 16)
 
 
+def gated(gate, side):
+    return Does(lambda m, x, _: x * gate(x)), (2, 8, side, side + 2)
+
+
 MATCHES = [
     ("stem", lambda: (Conv(3, 8, 3, 2, 1), (2, 3, 17, 21))),
     ("stem", lambda: (Conv(1, 8, 7, 4, 2), (2, 1, 30, 23))),
@@ -76,6 +80,11 @@ MATCHES = [
     ("split rows", lambda: (Conv(128, 8, 3, 2, 1), (1, 128, 7, 7))),
     ("split taps", lambda: (Conv(256, 8, 3, 1, 1), (1, 256, 5, 7))),
     ("split channels", lambda: (Conv(1024, 8, 1), (1, 1024, 3, 3))),
+    ("means", lambda: gated(lambda x: x.mean((2, 3), keepdim=True), 7)),
+    ("means", lambda: gated(lambda x: x.mean((-1, -2))[..., None, None], 40)),
+    ("means", lambda: gated(lambda x: F.adaptive_avg_pool2d(x, 1), 40)),
+    ("tanh SiLU", lambda: (nn.SiLU(), (4, 16))),
+    ("tanh SiLU", lambda: gated(torch.sigmoid, 7)),
     ("tanh GELU", lambda: (nn.GELU(), (4, 16))),
     ("attention", lambda: tokens(attend(lambda x: torch.ones(8, 8, dtype=torch.bool)))),
     (
@@ -88,6 +97,10 @@ MATCHES = [
 LOOKALIKES = [
     ("stem", lambda: (Conv(3, 8, 3, 2, 2, dilation=2), (2, 3, 16, 16))),
     ("patches", lambda: (Conv(3, 8, 4, 4, padding=1), (2, 3, 8, 12))),
+    ("means", lambda: gated(lambda x: x.mean((1, 2), keepdim=True), 7)),
+    ("means", lambda: gated(lambda x: F.adaptive_avg_pool2d(x, (1, 9)), 7)),
+    ("means", lambda: gated(lambda x: x.mean((2, 3), keepdim=True), 200)),
+    ("tanh SiLU", lambda: gated(lambda x: x.sigmoid().log(), 7)),
     ("pools", lambda: (nn.MaxPool2d(2, ceil_mode=True), (2, 8, 7, 9))),
     ("attention", lambda: tokens(attend(lambda x: torch.ones(8, 8, dtype=torch.bool).tril()))),
     ("unread", lambda: tokens(lambda m, x, _: m.dense(x).softmax(2)[:, :, 0])),
@@ -127,7 +140,7 @@ def hugging_face_vit():
     [
         (lambda: timm.create_model("test_vit", img_size=64), {"patches", "unread", "tanh GELU"}),
         (hugging_face_vit, {"patches", "unread", "tanh GELU"}),
-        (torchvision.models.regnet_x_400mf, {"stem", "groups", "shortcuts"}),
+        (torchvision.models.regnet_y_400mf, {"stem", "groups", "shortcuts", "means"}),
     ],
     ids=["timm", "transformers", "torchvision"],
 )

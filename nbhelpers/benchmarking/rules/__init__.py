@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from nbhelpers.benchmarking.rules import attention, layouts, products, unread
+from nbhelpers.benchmarking.rules import attention, gates, layouts, products, unread
 from nbhelpers.benchmarking.rules.graph import Graph, Rule
 from nbhelpers.errors import BadInput
 from nbhelpers.runtimes import profiles, tracing
@@ -12,6 +12,8 @@ from nbhelpers.runtimes.calls import Inputs
 
 # In the order in which they are applied and tried: the likeliest gains come first.
 RULES: dict[str, Rule] = {
+    "means": gates.means,
+    "tanh SiLU": gates.tanh_silu,
     "groups": layouts.groups,
     "patches": products.patches,
     "stem": layouts.stem,
@@ -28,7 +30,7 @@ RULES: dict[str, Rule] = {
     "split taps": layouts.split_taps,
     "pointwise": products.pointwise,
 }
-INEXACT = ("tanh GELU", "added masks")
+INEXACT = ("tanh GELU", "tanh SiLU", "added masks")
 
 
 def rewrite(
