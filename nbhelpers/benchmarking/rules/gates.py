@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from nbhelpers.benchmarking.rules.graph import Graph, Step, arguments, aten, shape
 
 POOLED = 1024  # pixels; a pool walks them one by one, so a product is faster on more
-MOST = 2**14  # pixels; past this, one pixel's share is too small for FP16 to hold well
+STRIP = 4096  # pixels in one product; more would be too few jobs, and shares too small for FP16
 
 
 def means(graph: Graph, node: Any) -> bool:
@@ -20,7 +20,7 @@ def means(graph: Graph, node: Any) -> bool:
         return False
     axes = {axis % 4 for axis in given.get("dim", (2, 3)) or ()}
     pixels = shape(x)[2] * shape(x)[3]
-    if axes != {2, 3} or shape(node)[2:] not in ((), (1, 1)) or not 1 < pixels <= MOST:
+    if axes != {2, 3} or shape(node)[2:] not in ((), (1, 1)) or pixels == 1:
         return False
     if given.get("dtype") is not None:
         return False
@@ -42,9 +42,14 @@ def _pooled(x: Tensor) -> Tensor:
 
 
 def _multiplied(x: Tensor) -> Tensor:
-    rows = x.permute(0, 2, 3, 1).flatten(1, 2)
-    shares = x.new_full((1, 8, rows.shape[1]), 1 / rows.shape[1])  # tensor cores take 8 rows
-    return (shares @ rows)[:, 0, :, None, None]
+    channels, height, width = x.shape[1:]
+    rows = max((n for n in range(1, STRIP // width + 1) if height % n == 0), default=1)
+    strips = x.permute(0, 2, 3, 1).reshape(-1, rows * width, channels)
+    shares = x.new_full((1, 8, rows * width), 1 / (rows * width))  # tensor cores take 8 rows
+    found = (shares @ strips)[:, 0]
+    if rows < height:
+        found = found.unflatten(0, (-1, height // rows)).mean(1)
+    return found[:, :, None, None]
 
 
 def _silu(x: Tensor) -> Tensor:
