@@ -37,6 +37,10 @@ def first_token(m, x, _):
     return m.dense(x + F.scaled_dot_product_attention(m.dense(x), x, x)).relu()[:, :, 0]
 
 
+def one_query(m, x, _):
+    return F.scaled_dot_product_attention(x[:, :, :1], x, x, x[:, :1, None, :, 0] > -1)
+
+
 def tokens(step, **layers):
     return Does(step, dense=nn.Linear(16, 16), **layers), (4, 3, 8, 16)
 
@@ -102,6 +106,7 @@ LOOKALIKES = [
     ("tanh SiLU", lambda: gated(lambda x: x.sigmoid().log(), 7)),
     ("pools", lambda: (nn.MaxPool2d(2, ceil_mode=True), (2, 8, 7, 9))),
     ("attention", lambda: tokens(attend(lambda x: torch.ones(8, 8, dtype=torch.bool).tril()))),
+    ("added masks", lambda: tokens(one_query)),
     ("unread", lambda: tokens(lambda m, x, _: m.dense(x).softmax(2)[:, :, 0])),
     ("unread", lambda: tokens(lambda m, x, _: ((y := m.dense(x))[:, :, 0], y.sum(2)))),
 ]
