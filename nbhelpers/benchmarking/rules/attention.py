@@ -45,7 +45,7 @@ def added_masks(graph: Graph, node: Any) -> bool:
     """Add a mask to the scores. A query with every key masked no longer gives zeros."""
     if node.target is not _ATTENTION or (given := arguments(node))["attn_mask"] is None:
         return False
-    # With a single query, as `unread` leaves, TensorRT-RTX 1.4 gets an added mask wrong.
+    # DistilBERT's engine was wrong with a mask added to the one query that `unread` leaves.
     if given["attn_mask"].meta["dtype"] != torch.bool or shape(node)[-2] == 1:
         return False
     options = {key: given[key] for key in list(given)[4:]}
