@@ -148,7 +148,7 @@ def _watch(fn: Callable[..., Any], inputs: tuple[Any, ...]) -> Counter[str]:
     def note(frame: Any, event: str, builtin: Any) -> None:
         if event == "call":
             calls[frame.f_code.co_qualname] += 1
-        elif event == "c_call":
+        elif event == "c_return":  # Python 3.12.3 reports no "c_call" for TensorRT's methods
             calls[f"{builtin.__module__}.{builtin.__name__}"] += 1
 
     with torch.no_grad():
