@@ -24,7 +24,7 @@ def enabled() -> bool:
 def respell_grid_sample(node: Any, ir: Any) -> bool:
     """Opset 20 renamed the modes bilinear and bicubic. The parser reads the new names as nearest.
 
-    Affects standard TensorRT, and TensorRT-RTX before 1.7. The old names are read rightly.
+    Affects standard TensorRT, and TensorRT-RTX before 1.6. The old names are read rightly.
     """
     mode = node.attributes.get("mode") if node.op_type == "GridSample" else None
     if mode is None or mode.value not in ("linear", "cubic"):
@@ -85,7 +85,7 @@ class Workaround(NamedTuple):
 
 
 WORKAROUNDS = [
-    Workaround(respell_grid_sample, "GridSample", lambda: not libraries.is_rtx(at_least="1.7")),
+    Workaround(respell_grid_sample, "GridSample", lambda: not libraries.is_rtx(at_least="1.6")),
     Workaround(give_a_bias, "Conv", libraries.is_rtx),
     Workaround(part_convolutions, "Conv", libraries.is_rtx),
 ]

@@ -59,10 +59,9 @@ def test_it_is_applied_to_a_copy_and_changes_no_answer(fault, tmp_path):
         assert compare(OrtRunner(mended)(*inputs), expected)
 
 
-def test_the_parser_reads_the_mode_rightly_only_with_it(tmp_path, monkeypatch):
-    if libraries.is_rtx(at_least="1.7"):
-        pytest.skip("this parser reads both spellings")
-    model, inputs, *_ = warp("bilinear", "border")
+@pytest.mark.parametrize("mode", ["LINEAR", "CUBIC"])
+def test_the_parser_reads_the_mode_rightly_only_with_it(mode, tmp_path, monkeypatch):
+    model, inputs, *_ = warp(f"bi{mode.lower()}", "border")
     monkeypatch.setenv("NBHELPERS_WORKAROUNDS", "0")
     path = export_onnx(model, inputs, tmp_path / "in" / "m.onnx")
     trt, modes = libraries.import_tensorrt(), []
@@ -72,7 +71,7 @@ def test_the_parser_reads_the_mode_rightly_only_with_it(tmp_path, monkeypatch):
         layer = next(layer for layer in network if layer.type == trt.LayerType.GRID_SAMPLE)
         layer.__class__ = trt.IGridSampleLayer
         modes.append(layer.interpolation_mode.name)
-    assert modes == ["NEAREST", "LINEAR"]
+    assert modes == [mode if libraries.is_rtx(at_least="1.6") else "NEAREST", mode]
 
 
 @pytest.mark.gpu
