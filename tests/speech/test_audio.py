@@ -122,5 +122,13 @@ def test_a_wav_whose_header_was_never_finished_loads_whole(tmp_path):
     assert len(load_audio(tmp_path / "a.wav")) == 32_000
 
 
+def test_a_title_that_is_not_utf_8_does_no_harm(tmp_path):
+    with soundfile.SoundFile(path := tmp_path / "a.wav", "w", 16_000, 1) as file:
+        file.title = "Cafe"
+        file.write(np.full(32_000, 0.1))
+    path.write_bytes(path.read_bytes().replace(b"Cafe", "Café".encode("latin-1")))
+    assert len(load_audio(path)) == 32_000
+
+
 def test_a_split_apostrophe_is_no_error():
     assert word_error_rate(["I don't know"], ["i don ' t know"]).errors == 0
