@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from nbhelpers import Results, passed
 from nbhelpers.display.plots import COLOURS, chart
 from nbhelpers.display.tables import three_figures
-from nbhelpers.measuring.results import Row
+from nbhelpers.measuring.results import Row, tied
 
 FOLDER = Path(__file__).resolve().parents[1] / "data/recorded/bench"
 RIVALS = ("torch.compile", "tensorrt")
@@ -50,9 +50,8 @@ class Race:
     @property
     def winner(self) -> str | None:
         """The faster rival, or None where the margin is inside their spread."""
-        margin = max(self.ratio, 1 / self.ratio) - 1
-        clear = margin > max(self.best(rival)["spread"] for rival in RIVALS)
-        return RIVALS[self.ratio > 1] if clear and self.even else None
+        rows = [self.best(rival) for rival in RIVALS]
+        return RIVALS[self.ratio > 1] if self.even and not tied(*rows) else None
 
 
 def load() -> list[Race]:

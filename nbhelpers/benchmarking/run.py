@@ -21,7 +21,7 @@ from nbhelpers.benchmarking.subject import Subject
 from nbhelpers.errors import BadInput
 from nbhelpers.measuring.memory import gpu_memory_mb, release_unused
 from nbhelpers.measuring.metrics import Score
-from nbhelpers.measuring.results import Results, Row, failed_row, passed
+from nbhelpers.measuring.results import Results, Row, failed_row, passed, tied
 from nbhelpers.measuring.trial import Trial
 from nbhelpers.paths import StrPath
 from nbhelpers.runtimes import libraries, profiles
@@ -111,7 +111,7 @@ def recommend(results: Results, **where: Any) -> str:
     for label, row in rivals.items():
         text += f"; {results.speedup(best, row):.2f}x {label}"
     margin = results.speedup(best, others[0]) - 1 if others else math.inf
-    if margin <= max(row.get("spread") or 0 for row in (best, *others[:1])):
+    if others and tied(best, others[0]):
         text += ". That is a tie, inside their spread, so take the one that is simpler to ship"
     elif margin < 0.05:
         text += ". Those two are within 5%, so take the one that is simpler to ship"

@@ -145,6 +145,12 @@ def passed(row: Row) -> bool:
     return row.get("status", "ok") == "ok" and bool(row.get("median_ms"))
 
 
+def tied(one: Row, other: Row) -> bool:
+    """Say whether the margin between two rows is inside the spread of either."""
+    fast, slow = sorted(row["median_ms"] for row in (one, other))
+    return bool(slow / fast - 1 <= max(row.get("spread") or 0 for row in (one, other)))
+
+
 def failed_row(label: str, backend: str, reason: str, **fields: Any) -> Row:
     """Return the row of a variant that did not build or run."""
     outcome = {"status": "failed", "reason": reason, "median_ms": None}
