@@ -62,39 +62,41 @@ def load() -> list[Race]:
     return sorted((Race(*item) for item in rows.items()), key=lambda race: -race.ratio * race.even)
 
 
+def time_cell(race: Race, rival: str, searched: bool) -> str:
+    if not (row := race.row(rival, searched)):
+        return "not run"
+    text = three_figures(row["median_ms"])
+    return f"**{text}**" if race.winner == rival and row is race.best(rival) else text
+
+
 def line(race: Race) -> str:
-    cells, tried = [f"`{race.name}`", three_figures(race.best("eager")["median_ms"])], []
-    for rival in RIVALS:
-        for row in (race.row(rival, False), race.row(rival, True)):
-            text = three_figures(row["median_ms"]) if row else "not run"
-            cells.append(
-                f"**{text}**" if race.winner == rival and row is race.best(rival) else text
-            )
-        steps = race.row(rival, True).get("steps", [])
-        tried.append(sum(step["outcome"] != "no time left" for step in steps))
-    kept = ", ".join(step["step"] for step in steps if step["outcome"] == "kept")
-    cells += [
+    steps = {rival: race.row(rival, searched=True).get("steps", []) for rival in RIVALS}
+    tried = [sum(step["outcome"] != "no time left" for step in steps[rival]) for rival in RIVALS]
+    cells = [
+        f"`{race.name}`",
+        three_figures(race.best("eager")["median_ms"]),
+        *(time_cell(race, rival, searched) for rival in RIVALS for searched in (False, True)),
         f"{race.ratio:.2f}" if race.even else "",
-        kept,
-        f"{tried[0]} and {tried[1]} of {len(steps)}",
+        ", ".join(step["step"] for step in steps["tensorrt"] if step["outcome"] == "kept"),
+        f"{tried[0]} and {tried[1]} of {len(steps['tensorrt'])}",
     ]
     return f"| {' | '.join(cells)} |"
 
 
 def report(races: list[Race]) -> str:
-    lines, races = list(map(line, races)), [race for race in races if race.even]
-    wins = [race.winner for race in races]
+    even = [race for race in races if race.even]
+    wins = [race.winner for race in even]
     plain = [
         race.row(RIVALS[0], False)["median_ms"] / race.row(RIVALS[1], False)["median_ms"]
-        for race in races
+        for race in even
     ]
     summary = (
-        f"TensorRT wins {wins.count('tensorrt')} of {len(races)} and loses "
+        f"TensorRT wins {wins.count('tensorrt')} of {len(even)} and loses "
         f"{wins.count('torch.compile')}. The geometric mean of the ratios is "
-        f"{geometric_mean(race.ratio for race in races):.2f}, and "
+        f"{geometric_mean(race.ratio for race in even):.2f}, and "
         f"{geometric_mean(plain):.2f} with no search."
     )
-    return "\n".join([HEADER, "|---" * 9 + "|", *lines, "", summary])
+    return "\n".join([HEADER, "|---" * 9 + "|", *map(line, races), "", summary])
 
 
 @chart
