@@ -25,6 +25,11 @@ def cache_folder(*parts: str) -> Path:
     return Path(root).expanduser().joinpath(*parts)
 
 
+def recording_to() -> str | None:
+    """Return the file for a notebook's results while `nbhelpers record` runs it, or else None."""
+    return os.environ.get("NBHELPERS_RECORD_TO") or None
+
+
 def existing_file(path: StrPath, kind: str) -> Path:
     """Return `path`, or raise an error that says which kind of file was expected there."""
     path = Path(path).expanduser()

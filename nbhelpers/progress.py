@@ -1,7 +1,6 @@
 """Progress bars that stay hidden for quick work and vanish when it ends, and quiet libraries."""
 
 import logging
-import os
 import sys
 import warnings
 from collections.abc import Iterable, Iterator
@@ -9,6 +8,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from tqdm import tqdm
+
+from nbhelpers.paths import recording_to
 
 
 class _Line:
@@ -30,7 +31,7 @@ class Bar(tqdm):
     def __init__(self, *args: Any, **options: Any) -> None:
         in_notebook = "ipykernel.zmqshell" in sys.modules and "IPython.display" in sys.modules
         options |= {"file": _Line(), "position": 0, "mininterval": 0.5} if in_notebook else {}
-        hidden = "NBHELPERS_RECORD_TO" in os.environ or None  # None hides it from a log file
+        hidden = True if recording_to() else None  # None hides it from a log file
         options |= {"leave": False, "delay": 1, "disable": hidden}
         options.pop("name", None)  # the hub's own addition
         super().__init__(*args, **options)

@@ -1,7 +1,6 @@
 """Results as tables, for notebooks and terminals."""
 
 import html
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 import pandas as pd
 
 from nbhelpers.measuring.results import Results, Row, group_of, passed
+from nbhelpers.paths import recording_to
 
 # These two classes keep JupyterLab from typesetting a name such as $x$.
 AS_TEXT = "tex2jax_ignore mathjax_ignore"
@@ -72,7 +72,7 @@ def provenance(results: Results) -> str:
     if results.recorded and not results.rows:
         return "Nothing has been recorded for this notebook; its figures need a GPU."
     start = "RECORDED, not measured here: on" if results.recorded else "Measured on"
-    if "NBHELPERS_RECORD_TO" in os.environ:  # it will be read on other machines
+    if recording_to():  # it will be read on other machines
         start = "STORED OUTPUT, recorded on"
     text = f"{start} {where}, {results.date}; {stack}."
     if not on_cpu and "tensorrt-rtx" in versions and machine.get("compute_capability") == "9.0":

@@ -15,7 +15,7 @@ from nbhelpers.errors import BadInput, Unavailable
 from nbhelpers.lesson import gate, recording
 from nbhelpers.measuring.memory import release_unused
 from nbhelpers.measuring.results import Results
-from nbhelpers.paths import DATA, cache_folder
+from nbhelpers.paths import DATA, cache_folder, recording_to
 from nbhelpers.runtimes import libraries
 from nbhelpers.runtimes.self_test import why_missing
 
@@ -49,7 +49,7 @@ class Lesson:
             release_unused()
 
     def __repr__(self) -> str:
-        if "NBHELPERS_RECORD_TO" in os.environ:
+        if recording_to():
             return (
                 f"STORED OUTPUTS, here and below: recorded on {self.results.machine['gpu']} with "
                 f"{libraries.edition()}.\nRun this cell to see what your own machine can do."
@@ -97,6 +97,6 @@ def setup(name: str = "notebook", model: str = "model") -> Lesson:
             shell.input_transformers_cleanup.append(gate.gate)
         html = shell.display_formatter.formatters["text/html"]
         html.for_type(Results, lambda shown: table(shown)._repr_html_())
-        if target := os.environ.get("NBHELPERS_RECORD_TO"):
+        if target := recording_to():
             shell.events.register("post_run_cell", lambda _: recording.save(results, target))
     return Lesson(gpu, why_missing("builder") is None, scale, results, folder)

@@ -5,6 +5,7 @@ import pytest
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook, new_output
 
 from nbhelpers import NbhelpersError, Results
+from nbhelpers.display.tables import provenance
 from nbhelpers.lesson import recording
 from nbhelpers.paths import NOTEBOOKS, cache_folder
 
@@ -73,3 +74,9 @@ def test_a_change_to_a_helper_that_was_used_makes_it_stale(write):
     results.notes["helpers"]["measuring/results.py"] = "as it once was"
     results.save(recording.results_path(path))
     assert recording.why_stale(path).endswith(": measuring/results.py")
+
+
+def test_a_table_that_is_being_recorded_says_that_it_is_stored(monkeypatch, tmp_path):
+    assert provenance(Results()).startswith("Measured on")
+    monkeypatch.setenv("NBHELPERS_RECORD_TO", str(tmp_path / "results.json"))
+    assert provenance(Results()).startswith("STORED OUTPUT, recorded on")
