@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from nbhelpers.lesson.gate import NEEDS, may_skip
-from nbhelpers.runtimes.self_test import why_missing
+from nbhelpers.runtimes.running.self_test import why_missing
 
 
 def pytest_configure(config):

@@ -13,7 +13,7 @@ import nbhelpers
 from nbhelpers import Results
 from nbhelpers.cli.main import parser
 from nbhelpers.paths import DATA, NOTEBOOKS
-from nbhelpers.runtimes.plan import read_metadata
+from nbhelpers.runtimes.building.plan import read_metadata
 
 PACKAGE, STORED = Path(nbhelpers.__file__).parent, Path(__file__).parent / "stored"
 # A folder may import those on earlier lines, and the package's loose modules.

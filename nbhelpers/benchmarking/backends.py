@@ -18,12 +18,12 @@ from nbhelpers.measuring.tensors import DTYPES
 from nbhelpers.progress import quietly
 from nbhelpers.runtimes import libraries
 from nbhelpers.runtimes.baselines import best_torch_compile
-from nbhelpers.runtimes.build import build_engine
-from nbhelpers.runtimes.cuda_graph import CudaGraph, Lanes, in_graph
-from nbhelpers.runtimes.export import Flat, export_program
-from nbhelpers.runtimes.ort_runner import OrtRunner, has_provider
-from nbhelpers.runtimes.self_test import why_missing
-from nbhelpers.runtimes.trt_runner import TrtRunner
+from nbhelpers.runtimes.building.build import build_engine
+from nbhelpers.runtimes.exporting.export import Flat, export_program
+from nbhelpers.runtimes.running.cuda_graph import CudaGraph, Lanes, in_graph
+from nbhelpers.runtimes.running.ort_runner import OrtRunner, has_provider
+from nbhelpers.runtimes.running.self_test import why_missing
+from nbhelpers.runtimes.running.trt_runner import TrtRunner
 from nbhelpers.shipping.contents import write_archive, write_onnx, write_plan
 
 # Each back end's name in a table, and the `backend` of its rows.

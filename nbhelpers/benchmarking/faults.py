@@ -25,14 +25,14 @@ from nbhelpers.measuring.tensors import tensors_in
 from nbhelpers.paths import StrPath, write_whole
 from nbhelpers.progress import progress
 from nbhelpers.runtimes import libraries
-from nbhelpers.runtimes import workarounds as trt_workarounds
-from nbhelpers.runtimes.build import build_afresh
-from nbhelpers.runtimes.calls import Inputs, in_order
+from nbhelpers.runtimes.building import workarounds as trt_workarounds
+from nbhelpers.runtimes.building.build import build_afresh
+from nbhelpers.runtimes.exporting.calls import Inputs, in_order
 from nbhelpers.runtimes.inputs import admit_all
 from nbhelpers.runtimes.onnx_file import OnnxFile
-from nbhelpers.runtimes.ort_runner import OrtRunner, input_spec
-from nbhelpers.runtimes.self_test import why_missing
-from nbhelpers.runtimes.trt_runner import TrtRunner
+from nbhelpers.runtimes.running.ort_runner import OrtRunner, input_spec
+from nbhelpers.runtimes.running.self_test import why_missing
+from nbhelpers.runtimes.running.trt_runner import TrtRunner
 
 CALLS = 20  # of the whole graph, to tell a steady fault from a race
 Part = tuple[int, ...]

@@ -17,12 +17,12 @@ from nbhelpers.measuring.distance import limit_for
 from nbhelpers.measuring.results import Results
 from nbhelpers.measuring.tensors import DTYPES, tensors_in
 from nbhelpers.measuring.trial import Trial
-from nbhelpers.runtimes import tracing
 from nbhelpers.runtimes.advice import explain
 from nbhelpers.runtimes.baselines import cast
-from nbhelpers.runtimes.calls import Flat
+from nbhelpers.runtimes.exporting import tracing
+from nbhelpers.runtimes.exporting.calls import Flat
 from nbhelpers.runtimes.onnx_file import OnnxFile
-from nbhelpers.runtimes.ort_runner import OrtRunner
+from nbhelpers.runtimes.running.ort_runner import OrtRunner
 
 
 def tolerance_for(subject: Subject, precision: str, given: float | None) -> float | None:

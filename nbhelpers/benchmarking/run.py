@@ -25,7 +25,7 @@ from nbhelpers.measuring.trial import Trial
 from nbhelpers.paths import StrPath
 from nbhelpers.runtimes import libraries, profiles
 from nbhelpers.runtimes.advice import explain
-from nbhelpers.runtimes.calls import Inputs
+from nbhelpers.runtimes.exporting.calls import Inputs
 from nbhelpers.shipping.contents import describe_source
 from nbhelpers.shipping.folder import require_replaceable
 from nbhelpers.shipping.keep import Candidate, Keeper

@@ -12,13 +12,14 @@ import torch
 from nbhelpers.errors import BadInput, BuildFailed
 from nbhelpers.measuring.cases import Call
 from nbhelpers.measuring.tensors import DTYPES
-from nbhelpers.runtimes import calls, profiles, sizes, tracing
+from nbhelpers.runtimes import profiles
 from nbhelpers.runtimes.baselines import cast
-from nbhelpers.runtimes.export import export_onnx
+from nbhelpers.runtimes.exporting import calls, sizes, tracing
+from nbhelpers.runtimes.exporting.export import export_onnx
+from nbhelpers.runtimes.exporting.quantize import onnx_to_fp16
 from nbhelpers.runtimes.inputs import InputSpec, admit_all
 from nbhelpers.runtimes.onnx_file import OnnxFile
-from nbhelpers.runtimes.ort_runner import OrtRunner
-from nbhelpers.runtimes.quantize import onnx_to_fp16
+from nbhelpers.runtimes.running.ort_runner import OrtRunner
 from nbhelpers.tuning.rules import Graph, apply_rules
 
 _FOLDERS = itertools.count()

@@ -21,9 +21,9 @@ from nbhelpers.measuring.complexity import count
 from nbhelpers.measuring.results import Results, Row, passed
 from nbhelpers.paths import is_stream
 from nbhelpers.runtimes.advice import explain
-from nbhelpers.runtimes.calls import Flat, name_inputs
+from nbhelpers.runtimes.exporting.calls import Flat, name_inputs
 from nbhelpers.runtimes.onnx_file import OnnxFile
-from nbhelpers.runtimes.ort_runner import has_provider
+from nbhelpers.runtimes.running.ort_runner import has_provider
 from nbhelpers.shipping.contents import source_in_words
 from nbhelpers.shipping.folder import RESERVED, require_replaceable
 from nbhelpers.vision import zoo

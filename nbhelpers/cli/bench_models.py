@@ -19,9 +19,10 @@ from nbhelpers.measuring.cases import resized
 from nbhelpers.measuring.tensors import tensors_in
 from nbhelpers.paths import existing_file
 from nbhelpers.progress import quietly
-from nbhelpers.runtimes import calls, profiles, tracing
+from nbhelpers.runtimes import profiles
+from nbhelpers.runtimes.exporting import calls, tracing
 from nbhelpers.runtimes.onnx_file import OnnxFile
-from nbhelpers.runtimes.ort_runner import OrtRunner, input_spec
+from nbhelpers.runtimes.running.ort_runner import OrtRunner, input_spec
 from nbhelpers.shipping.contents import Facts, describe_source
 from nbhelpers.tensor_files import load_weights, read_tensors
 from nbhelpers.vision.small import TransformerBlock, small_cnn

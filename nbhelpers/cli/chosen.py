@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_map_only
 from nbhelpers.errors import BadInput
 from nbhelpers.measuring.cases import resized
 from nbhelpers.measuring.tensors import tensors_in
-from nbhelpers.runtimes import calls
+from nbhelpers.runtimes.exporting import calls
 from nbhelpers.runtimes.onnx_file import OnnxFile
 from nbhelpers.runtimes.profiles import Ranges
 

@@ -24,12 +24,12 @@ from nbhelpers.measuring.cases import Call, like
 from nbhelpers.measuring.results import Results, Row, failed_row
 from nbhelpers.measuring.trial import Trial
 from nbhelpers.paths import is_stream, write_whole
-from nbhelpers.runtimes.build import build_engine
+from nbhelpers.runtimes.building.build import build_engine
+from nbhelpers.runtimes.building.plan import Plan
 from nbhelpers.runtimes.onnx_file import OnnxFile
-from nbhelpers.runtimes.ort_runner import OrtRunner, input_spec
-from nbhelpers.runtimes.plan import Plan
-from nbhelpers.runtimes.self_test import why_missing
-from nbhelpers.runtimes.trt_runner import TrtRunner
+from nbhelpers.runtimes.running.ort_runner import OrtRunner, input_spec
+from nbhelpers.runtimes.running.self_test import why_missing
+from nbhelpers.runtimes.running.trt_runner import TrtRunner
 from nbhelpers.shipping.contents import write_plan
 from nbhelpers.shipping.folder import RESERVED, require_replaceable
 from nbhelpers.shipping.keep import Candidate, Keeper

@@ -66,7 +66,7 @@ def diagnose(facts: dict[str, Any], torch_needed: Requirement | None) -> list[Pr
 def doctor(args: argparse.Namespace) -> int:
     """Exit 0 where every cell can run or there is simply no NVIDIA driver, and 1 otherwise."""
     from nbhelpers.runtimes import libraries
-    from nbhelpers.runtimes.self_test import why_missing
+    from nbhelpers.runtimes.running.self_test import why_missing
 
     facts = machine.describe()
     print(f"Python {facts['python']} on {facts['system']} ({facts['cpu']})")

@@ -3,7 +3,7 @@
 import argparse
 
 from nbhelpers.paths import NOTEBOOKS, cache_folder
-from nbhelpers.runtimes import cache as engines
+from nbhelpers.runtimes.building import cache as engines
 
 
 def cache(args: argparse.Namespace) -> int:

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from nbhelpers.lesson.evaluator import TYPES, evaluate
 from nbhelpers.lesson.exercise_bank import RIGHT, Answers, NotYet, exercise, random_tensor
 from nbhelpers.runtimes import libraries
-from nbhelpers.runtimes.build import new_network
+from nbhelpers.runtimes.building.build import new_network
 
 Answer = Callable[..., Any]
 GRID = random_tensor(1, 4, 4, 2).tanh()

@@ -8,7 +8,7 @@ from IPython.display import display
 from nbhelpers.errors import BadInput, Unavailable
 from nbhelpers.lesson.fingerprints import NEEDS_MARKER, fingerprint
 from nbhelpers.measuring.results import Results
-from nbhelpers.runtimes.self_test import why_missing
+from nbhelpers.runtimes.running.self_test import why_missing
 
 NEEDS = {"gpu": "a GPU with TensorRT", "builder": "TensorRT's builder"}
 recorded = Results(machine={}, recorded=True)  # the notebook's recording, which `setup` supplies

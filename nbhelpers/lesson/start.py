@@ -17,7 +17,7 @@ from nbhelpers.measuring.memory import release_unused
 from nbhelpers.measuring.results import Results
 from nbhelpers.paths import DATA, cache_folder, recording_to
 from nbhelpers.runtimes import libraries
-from nbhelpers.runtimes.self_test import why_missing
+from nbhelpers.runtimes.running.self_test import why_missing
 
 T = TypeVar("T")
 SCALES = ("quick", "small", "full")

@@ -13,7 +13,7 @@ import torch._inductor.config
 from nbhelpers.measuring.tensors import DTYPES, main_precision
 from nbhelpers.measuring.timing import interleave
 from nbhelpers.progress import quietly
-from nbhelpers.runtimes.cuda_graph import CudaGraph, Lanes, in_graph
+from nbhelpers.runtimes.running.cuda_graph import CudaGraph, Lanes, in_graph
 
 
 def cast(

@@ -13,8 +13,8 @@ from packaging.utils import canonicalize_name
 
 from nbhelpers import machine
 from nbhelpers.runtimes import libraries
+from nbhelpers.runtimes.building.plan import Plan
 from nbhelpers.runtimes.onnx_file import OnnxFile
-from nbhelpers.runtimes.plan import Plan
 
 Facts = dict[str, Any]  # saved.json, or a part of it
 _TENSORRT = ("tensorrt", "tensorrt-rtx")

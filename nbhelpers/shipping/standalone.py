@@ -25,9 +25,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nbhelpers.runtimes.kernel_race import keep_kernels_apart
-from nbhelpers.runtimes.lanes import as_list, in_lanes
-from nbhelpers.runtimes.ort_binding import bound
+from nbhelpers.runtimes.running.kernel_race import keep_kernels_apart
+from nbhelpers.runtimes.running.lanes import as_list, in_lanes
+from nbhelpers.runtimes.running.ort_binding import bound
 
 HERE = Path(__file__).resolve().parent
 MAX_SHAPES = 16  # each holds a CUDA graph and its memory; further shapes run without one

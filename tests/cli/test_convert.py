@@ -18,8 +18,8 @@ from torch import nn
 from nbhelpers import OrtRunner, compare, export_onnx, hub, quantize_int8
 from nbhelpers.cli import bench_flags, model_flags
 from nbhelpers.cli.main import main, parser
+from nbhelpers.runtimes.building.plan import Plan
 from nbhelpers.runtimes.onnx_file import OnnxFile
-from nbhelpers.runtimes.plan import Plan
 from nbhelpers.vision import PHOTOS, load_classifier
 
 TINY = "--model test_resnet --image-size 32"

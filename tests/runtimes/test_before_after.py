@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn.utils import prune
 
 from nbhelpers import NbhelpersError, OrtRunner, cast, compare, export_onnx
-from nbhelpers.runtimes import export
+from nbhelpers.runtimes.exporting import export
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:nbhelpers", "error:.*checked")
 PLACES = torch.tensor([0, 0, 1, 2, 2, 2])

@@ -18,8 +18,9 @@ from nbhelpers import (
     quantize_int8,
 )
 from nbhelpers.paths import cache_folder
-from nbhelpers.runtimes import cache, libraries
-from nbhelpers.runtimes.plan import Plan
+from nbhelpers.runtimes import libraries
+from nbhelpers.runtimes.building import cache
+from nbhelpers.runtimes.building.plan import Plan
 
 pytestmark = pytest.mark.builder
 SHAPES = {"x": ((1, 16), (4, 16), (8, 16))}

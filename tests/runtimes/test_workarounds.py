@@ -19,8 +19,9 @@ from nbhelpers import (
     model_folder,
 )
 from nbhelpers.cli.main import main
-from nbhelpers.runtimes import libraries, workarounds
-from nbhelpers.runtimes.build import new_network
+from nbhelpers.runtimes import libraries
+from nbhelpers.runtimes.building import workarounds
+from nbhelpers.runtimes.building.build import new_network
 from nbhelpers.vision import load_classifier
 
 pytestmark = pytest.mark.builder

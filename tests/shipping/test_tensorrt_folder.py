@@ -19,7 +19,7 @@ from nbhelpers import TrtRunner, compare, export_onnx, machine
 from nbhelpers.cli.doctor import RTX_CARDS
 from nbhelpers.cli.main import main
 from nbhelpers.measuring.tensors import tensors_in
-from nbhelpers.runtimes.plan import Plan
+from nbhelpers.runtimes.building.plan import Plan
 
 # The axes are named apart, so that only the engine knows that the two batches must be equal.
 GRAPH = """

@@ -10,7 +10,7 @@ from awkward_models import Does
 from torch import nn
 
 from nbhelpers import NbhelpersError, OrtRunner, compare, count, export_onnx, rewrite
-from nbhelpers.runtimes.calls import Flat
+from nbhelpers.runtimes.exporting.calls import Flat
 from nbhelpers.tuning.rules import INEXACT, RULES, Graph, apply_rules, matching
 from nbhelpers.tuning.rules.graph import aten
 from nbhelpers.vision.rewrites import rewrite_for

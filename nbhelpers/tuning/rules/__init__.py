@@ -8,10 +8,11 @@ from typing import Any
 import torch
 
 from nbhelpers.errors import BadInput, NbhelpersError
-from nbhelpers.runtimes import profiles, tracing
+from nbhelpers.runtimes import profiles
 from nbhelpers.runtimes.advice import explain
-from nbhelpers.runtimes.before_after import require_same
-from nbhelpers.runtimes.calls import Flat, Inputs
+from nbhelpers.runtimes.exporting import tracing
+from nbhelpers.runtimes.exporting.before_after import require_same
+from nbhelpers.runtimes.exporting.calls import Flat, Inputs
 from nbhelpers.tuning.rules import attention, gates, layouts, products, unread
 from nbhelpers.tuning.rules.graph import Graph, Rule
 

@@ -10,8 +10,9 @@ import torch
 from torch import fx, nn
 from torch.export.graph_signature import OutputKind
 
-from nbhelpers.runtimes import profiles, tracing
-from nbhelpers.runtimes.calls import Inputs
+from nbhelpers.runtimes import profiles
+from nbhelpers.runtimes.exporting import tracing
+from nbhelpers.runtimes.exporting.calls import Inputs
 from nbhelpers.vision.rewrites.convs import conv_with
 
 aten = torch.ops.aten

@@ -9,7 +9,7 @@ from torch import nn
 
 from nbhelpers.errors import BuildFailed, WrongAnswer
 from nbhelpers.runtimes.baselines import cast, copy_of
-from nbhelpers.runtimes.before_after import require_same
+from nbhelpers.runtimes.exporting.before_after import require_same
 
 SIDES = ((64, 96), (224, 224), (32, 32))
 

@@ -17,10 +17,11 @@ from nbhelpers.measuring.agreement import compare
 from nbhelpers.measuring.cases import copied, other_inputs, resized
 from nbhelpers.measuring.tensors import tensors_in
 from nbhelpers.progress import quietly
-from nbhelpers.runtimes import profiles, sizes
+from nbhelpers.runtimes import profiles
 from nbhelpers.runtimes.advice import explain
 from nbhelpers.runtimes.baselines import copy_of
-from nbhelpers.runtimes.calls import Flat, Inputs, name_inputs, named_outputs
+from nbhelpers.runtimes.exporting import sizes
+from nbhelpers.runtimes.exporting.calls import Flat, Inputs, name_inputs, named_outputs
 
 aten = torch.ops.aten
 

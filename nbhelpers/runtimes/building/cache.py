@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 
 from nbhelpers.errors import BadInput
 from nbhelpers.paths import cache_folder
-from nbhelpers.runtimes.plan import Plan, metadata_path, read_metadata
+from nbhelpers.runtimes.building.plan import Plan, metadata_path, read_metadata
 
 MAX_GB = 10  # NBHELPERS_CACHE_GB sets another cap
 # What a plan depends on, and how a change in it is reported.

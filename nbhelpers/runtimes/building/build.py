@@ -14,11 +14,12 @@ from nbhelpers import machine
 from nbhelpers.errors import BadInput, BuildFailed, Unavailable
 from nbhelpers.paths import StrPath
 from nbhelpers.progress import progress
-from nbhelpers.runtimes import cache, libraries, profiles
-from nbhelpers.runtimes import workarounds as trt_workarounds
+from nbhelpers.runtimes import libraries, profiles
 from nbhelpers.runtimes.advice import cure
+from nbhelpers.runtimes.building import cache
+from nbhelpers.runtimes.building import workarounds as trt_workarounds
+from nbhelpers.runtimes.building.plan import Plan
 from nbhelpers.runtimes.onnx_file import OnnxFile
-from nbhelpers.runtimes.plan import Plan
 
 
 def build_engine(

@@ -11,13 +11,14 @@ import torch
 from nbhelpers.errors import BadInput, Unavailable
 from nbhelpers.measuring.proof import Proof
 from nbhelpers.paths import StrPath
-from nbhelpers.runtimes import libraries, workarounds
-from nbhelpers.runtimes.context import Context
-from nbhelpers.runtimes.cuda_graph import CudaGraph
+from nbhelpers.runtimes import libraries
+from nbhelpers.runtimes.building import workarounds
+from nbhelpers.runtimes.building.plan import REBUILD, Plan
 from nbhelpers.runtimes.inputs import InputSpec, admit_all
-from nbhelpers.runtimes.kernel_race import keep_kernels_apart
-from nbhelpers.runtimes.kernels import KernelCache
-from nbhelpers.runtimes.plan import REBUILD, Plan
+from nbhelpers.runtimes.running.context import Context
+from nbhelpers.runtimes.running.cuda_graph import CudaGraph
+from nbhelpers.runtimes.running.kernel_race import keep_kernels_apart
+from nbhelpers.runtimes.running.kernels import KernelCache
 
 MAX_GRAPHS = 8  # each holds a context and its memory; further shapes run without a graph
 _DTYPES = {

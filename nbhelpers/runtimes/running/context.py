@@ -8,7 +8,7 @@ import torch
 from nbhelpers.errors import BadInput, Unavailable
 from nbhelpers.runtimes import libraries
 from nbhelpers.runtimes.inputs import InputSpec
-from nbhelpers.runtimes.kernels import KernelCache
+from nbhelpers.runtimes.running.kernels import KernelCache
 
 
 class Context:

@@ -19,9 +19,9 @@ from nbhelpers.measuring.agreement import Agreement, compare
 from nbhelpers.measuring.cases import Call, copied, other_inputs
 from nbhelpers.measuring.tensors import tensors_in
 from nbhelpers.progress import quietly
-from nbhelpers.runtimes import sizes
 from nbhelpers.runtimes.advice import explain
 from nbhelpers.runtimes.baselines import cast
+from nbhelpers.runtimes.exporting import sizes
 from nbhelpers.runtimes.profiles import Ranges
 
 # The relative noise that stands for rounding: well above what each type really has.

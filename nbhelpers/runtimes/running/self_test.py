@@ -8,8 +8,8 @@ from nbhelpers import machine
 from nbhelpers.errors import BuildFailed, NbhelpersError
 from nbhelpers.measuring.agreement import compare
 from nbhelpers.runtimes import libraries
-from nbhelpers.runtimes.build import new_network
-from nbhelpers.runtimes.trt_runner import TrtRunner
+from nbhelpers.runtimes.building.build import new_network
+from nbhelpers.runtimes.running.trt_runner import TrtRunner
 
 
 @cache

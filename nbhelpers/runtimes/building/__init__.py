@@ -1,0 +1,1 @@
+"""From an ONNX file to a TensorRT plan, and the cache of plans."""

@@ -1,0 +1,1 @@
+"""Calling an engine or an ONNX Runtime session like a model."""

@@ -1,0 +1,139 @@
+"""An ONNX Runtime session, called like a model."""
+
+import contextlib
+import io
+import re
+from typing import Any
+
+import onnx
+import onnxruntime
+import torch
+
+from nbhelpers.errors import BadInput, BuildFailed, Unavailable
+from nbhelpers.measuring.proof import Proof
+from nbhelpers.paths import StrPath
+from nbhelpers.runtimes import libraries
+from nbhelpers.runtimes.advice import cure, explain
+from nbhelpers.runtimes.inputs import UNLIMITED, InputSpec, admit_all
+from nbhelpers.runtimes.onnx_file import OnnxFile
+from nbhelpers.runtimes.running.ort_binding import bound
+from nbhelpers.runtimes.running.trt_runner import MAX_GRAPHS
+
+GRAPH = {"enable_cuda_graph": "1"}
+PROVIDERS = {
+    "cpu": ["CPUExecutionProvider"],
+    "cuda": ["CUDAExecutionProvider"],
+    "tensorrt": ["TensorrtExecutionProvider", "CUDAExecutionProvider"],
+}
+
+
+def has_provider(provider: str) -> bool:
+    """Say whether this build lists the provider. One that is listed may still fail to load."""
+    return PROVIDERS[provider][0] in onnxruntime.get_available_providers()
+
+
+class OrtRunner:
+    """Tensors in, tensors out, on the provider asked for ("cpu", "cuda", "tensorrt") or not at all.
+
+    On a GPU, inputs and outputs are bound in place, so no call copies through the host. The CUDA
+    provider can keep `channels_last`, and replay a `cuda_graph` if every node runs on the GPU.
+    """
+
+    def __init__(
+        self,
+        onnx_path: StrPath,
+        provider: str = "cpu",
+        *,
+        cuda_graph: bool = False,
+        channels_last: bool = False,
+    ) -> None:
+        if provider not in PROVIDERS:
+            raise BadInput(f"provider must be one of {list(PROVIDERS)}, not {provider!r}.")
+        model = OnnxFile(onnx_path)
+        self.cuda_graph = cuda_graph and provider == "cuda"
+        options = {"prefer_nhwc": "1"} if channels_last and provider == "cuda" else {}
+        if self.cuda_graph:
+            try:
+                self.session, self.settings = _open(model, provider, options | GRAPH)
+            except BuildFailed:  # it keeps a node on the CPU, or has a branch
+                self.cuda_graph = False
+        if not self.cuda_graph:
+            self.session, self.settings = _open(model, provider, options)
+        self.precision = model.precision
+        self.inputs = [input_spec(value) for value in model.inputs]
+        self.device = torch.device("cpu")
+        if provider != "cpu":
+            self.device = torch.device("cuda", torch.cuda.current_device())
+        self._graphs: dict[Any, Any] = {}
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        tensors = admit_all(self.inputs, args, kwargs, self.device)
+        key = tuple(x.shape for x in tensors)
+        if self.cuda_graph and key not in self._graphs and len(self._graphs) < MAX_GRAPHS:
+            self._graphs[key] = bound(self.session, tensors, len(self._graphs) + 1)
+        outputs = (self._graphs.get(key) or bound(self.session, tensors))(*tensors)
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def what_ran(self, *inputs: Any) -> Proof:
+        provider = self.session.get_providers()[0]
+        if self.device.type == "cpu" and self.precision == "fp16":
+            provider += ", which computes in FP32 what it is given in FP16"
+        place = self.device.type, self.precision
+        return Proof("onnxruntime", provider, *place, cuda_graph=self.cuda_graph)
+
+
+def _open(model: OnnxFile, provider: str, settings: dict[str, str]) -> tuple[Any, dict[str, Any]]:
+    """Return a session, and the settings that would open another like it."""
+    wanted = PROVIDERS[provider]
+    if not has_provider(provider):
+        raise Unavailable(
+            f"This ONNX Runtime has no {wanted[0]}, only {onnxruntime.get_available_providers()}. "
+            "Run: make onnxruntime-gpu"
+        )
+    card = {}
+    if provider != "cpu":
+        libraries.require_gpu(wanted[0])
+        card["device_id"] = str(torch.cuda.current_device())
+        # Errors only: it warns of plugins that it never needs.
+        onnxruntime.set_default_logger_severity(3)
+    if provider == "tensorrt":
+        libraries.load_standard_libraries()
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4
+    recurrent = any(node.op_type in ("GRU", "LSTM", "RNN") for node in model.model.graph.node)
+    # At its highest level, ONNX Runtime's optimiser crashes the process on such a graph in FP16.
+    level = "ORT_ENABLE_EXTENDED" if recurrent and model.precision == "fp16" else "ORT_ENABLE_ALL"
+    options.graph_optimization_level = getattr(onnxruntime.GraphOptimizationLevel, level)
+    # Idle workers that spin would slow whatever is timed next.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    # Without this, 8-bit products saturate on an x86 CPU that lacks VNNI.
+    options.add_session_config_entry("session.x64quantprecision", "1")
+    try:
+        with contextlib.redirect_stdout(io.StringIO()) as complaints:
+            session = onnxruntime.InferenceSession(
+                model.path, options, providers=[(name, settings | card) for name in wanted]
+            )
+    except Exception as error:  # ONNX Runtime's errors share no base class
+        wide = cure("float64") if model.precision == "fp64" else ""
+        raise BuildFailed(
+            f"ONNX Runtime cannot load {model.path.name}. {explain(error)}{wide}"
+        ) from error
+    session.disable_fallback()
+    if session.get_providers()[0] != wanted[0]:
+        raise Unavailable(
+            f"{wanted[0]} did not load, and ONNX Runtime would have used "
+            f"{session.get_providers()[0]} instead. {' '.join(complaints.getvalue().split())}"
+        )
+    return session, {"providers": dict.fromkeys(wanted, settings), "level": level}
+
+
+def input_spec(value: onnx.ValueInfoProto) -> InputSpec:
+    described = value.type.tensor_type
+    kind = described.elem_type and onnx.helper.tensor_dtype_to_np_dtype(described.elem_type).name
+    if not isinstance(dtype := getattr(torch, str(kind), None), torch.dtype):
+        raise BadInput(f"Input {value.name!r} is not a tensor of numbers, which is not supported.")
+    sizes = [max(dim.dim_value, 0) for dim in described.shape.dim]
+    low, high = tuple(size or 1 for size in sizes), tuple(size or UNLIMITED for size in sizes)
+    # Only the tracer's own names, such as s31, are known to mean that two axes are one.
+    names = [re.fullmatch(r"s\d+", dim.dim_param) for dim in described.shape.dim]
+    return InputSpec(value.name, dtype, low, high, axes=tuple(n[0] if n else "" for n in names))
