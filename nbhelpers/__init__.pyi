@@ -17,8 +17,8 @@ from .measuring.complexity import count as count
 from .measuring.metrics import Metric as Metric
 from .measuring.proof import what_ran as what_ran
 from .measuring.results import Results as Results
-from .measuring.results import failed_row as failed_row
-from .measuring.results import passed as passed
+from .measuring.rows import failed_row as failed_row
+from .measuring.rows import passed as passed
 from .measuring.timing import measure as measure
 from .measuring.trial import Trial as Trial
 from .runtimes.baselines import best_torch_compile as best_torch_compile

@@ -185,7 +185,7 @@ class _Race:
             if subject.device == "cuda" and not variant.tuned:
                 row["memory_mb"] = self._memory(lambda: built.fn(*inputs)) - before
             if self.own_reference and not self.tried:
-                row |= {"error": None, "checked": OWN_REFERENCE}
+                row |= {"error": None, "checked": OWN_REFERENCE, "unchecked": True}
         except Exception as error:  # any back end may raise anything; the others still run
             row = failed_row(
                 variant.label, backend, explain(error), precision=variant.precision, **place

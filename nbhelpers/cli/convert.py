@@ -178,10 +178,8 @@ def _failing_call(job: _Job, timed: Call) -> Call:
         print(f"The whole model fails: {error}")
         return timed
     print(f"The whole model, across its ranges: {outcome['reason'] or 'it passes'}.")
-    cases = [c for c in job.trial_and_outputs[0].cases() if outcome["worst"].startswith(c.name)]
-    if not (outcome["reason"] and cases):
-        return timed
-    return like(max(cases, key=lambda case: len(case.name)).inputs, timed)
+    cases = {case.name: case for case in job.trial_and_outputs[0].cases()}
+    return like(cases[outcome["worst_call"]].inputs, timed) if outcome["reason"] else timed
 
 
 @contextmanager

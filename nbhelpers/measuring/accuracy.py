@@ -7,7 +7,7 @@ import torch
 
 from nbhelpers.loading import in_groups
 from nbhelpers.measuring.metrics import weigh
-from nbhelpers.measuring.results import Row, passed
+from nbhelpers.measuring.rows import Row, passed
 
 MAX_DROP = 1.0  # percentage points of top-1 below the reference
 
@@ -38,7 +38,7 @@ def top1(scores: torch.Tensor, labels: torch.Tensor) -> float:
 
 
 def gate(row: Row, drop: float, images: int = 100) -> None:
-    """Gate a finished row on the points of top-1 that it has lost, as `Trial`'s `score` does."""
+    """Judge a finished row by the points of top-1 that it has lost, as `Trial`'s `score` does."""
     _, failure, _ = weigh(None, {"top1": 100.0 - drop, "images": images}, {"top1": 100.0})
     row["drop"] = drop
     if passed(row) and failure:

@@ -1,8 +1,8 @@
 """Comparing an output with its reference, whatever structure they have."""
 
 import math
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, replace
 from numbers import Number
 from typing import Any, Self
 
@@ -10,31 +10,21 @@ import numpy as np
 import torch
 
 from nbhelpers.errors import BadInput, WrongAnswer
-from nbhelpers.measuring.distance import judge
+from nbhelpers.measuring.distance import Verdict, judge
 from nbhelpers.measuring.tensors import tensors_in
 
+EQUAL = Verdict(0.0, 0.0, 0.0)
+MAX_DEPTH = 20  # of objects inside objects, which may hold themselves
 
-@dataclass(frozen=True, repr=False)
-class Agreement:
-    """How far the worst output is from its reference. True where it is within the tolerance.
 
-    The error is infinite for NaN, a wrong shape or a missing output.
-    """
-
-    error: float
-    max_abs_error: float
-    tolerance: float
-    problem: str | None = None
-    where: str = ""
-
-    def __bool__(self) -> bool:
-        return self.problem is None and self.error <= self.tolerance
+class Agreement(Verdict):
+    """The verdict on the worst of several outputs. True if they all agree."""
 
     @property
-    def severity(self) -> tuple[bool, bool, float, float]:
-        """A key that sorts the worst last, each error being set against its own limit."""
-        share = self.error / self.tolerance if 0 < self.tolerance < math.inf else 0.0
-        return math.isinf(self.error), not self, share, self.error
+    def severity(self) -> tuple[bool, float, float]:
+        """A key that sorts the worst last. Errors that pass are set against their own limits."""
+        passes_by = self.error / self.tolerance if self and self.tolerance else 0.0
+        return not self, passes_by, self.error
 
     def require(self) -> Self:
         """Raise WrongAnswer unless the outputs agree."""
@@ -42,79 +32,88 @@ class Agreement:
             raise WrongAnswer(repr(self))
         return self
 
-    def __repr__(self) -> str:
-        if self.problem:
-            return f"DIFFERS: {self.problem}"
-        return (
-            f"{'agrees' if self else 'DIFFERS'}: relative error {self.error:.1e} "
-            f"(limit {self.tolerance:g}){f' {self.where}'.rstrip()}; "
-            f"largest difference {self.max_abs_error:.1e}"
-        )
-
 
 def compare(
     actual: Any, expected: Any, tolerance: float | None = None, *, mismatch: float = 0.0
 ) -> Agreement:
-    """Compare tensors, arrays, numbers and texts, in any nest of tuples, lists and dicts.
+    """Check an output against its reference. The result is true if they agree.
 
-    The error is the difference over the reference's own variation, at the worst sample, token,
-    channel or value; a clear winner that has changed counts too. Each output's limit follows its
-    precision. Texts must be equal, and so must integers, but for the share `mismatch`.
+    Both may be tensors, arrays, numbers or texts, in any tuples, lists and dicts. Each sample may
+    differ by 1% of its size in FP32, 3% in FP16 and 10% in BF16, or by `tolerance`. Integers and
+    texts must be equal, but for the share `mismatch`. The manual has the whole rule.
+
+    The result has the `error`, says `where` it is, and raises with `require()` if it is too large.
+
+    Example:
+
+        compare(runner(x), model(x)).require()
     """
     if not (tolerance is None or tolerance >= 0) or not 0 <= mismatch <= 1:
         raise BadInput("tolerance must be at least 0, and mismatch a share from 0 to 1.")
     if not any(leaf.numel() if torch.is_tensor(leaf) else 1 for leaf in _leaves(expected)):
         raise BadInput("There is nothing to compare with: the reference holds no values.")
-    parts = list(_walk(actual, expected, "", tolerance, mismatch))
+    parts = []
+    for path, verdict in _walk(actual, expected, "", tolerance, mismatch):
+        where = f"{verdict.where} {'of' if verdict.where else 'in'} output {path}".strip()
+        parts.append(Agreement(**asdict(verdict) | ({"where": where} if path else {})))
     worst = max(parts, key=lambda part: part.severity)
     largest = max(part.max_abs_error for part in parts)
-    return Agreement(worst.error, largest, worst.tolerance, worst.problem, worst.where)
+    return replace(worst, max_abs_error=largest, tiny=any(part.tiny for part in parts))
 
 
-def _walk(actual: Any, expected: Any, path: str, *limits: Any) -> Iterator[Agreement]:
-    def differs(problem: str, error: float = math.inf) -> Agreement:
-        return Agreement(error, math.inf, 0.0, f"{problem} in output {path}" if path else problem)
-
-    actual, expected = _plain(actual), _plain(expected)
-    both = (actual, expected)
+def _walk(
+    actual: Any, expected: Any, path: str, tolerance: float | None, mismatch: float
+) -> Iterator[tuple[str, Verdict]]:
+    """Yield the place of each output, and its verdict."""
+    both = actual, expected = _plain(actual), _plain(expected)
     if all(isinstance(side, Mapping) for side in both):
         if actual.keys() != expected.keys():
-            yield differs(f"keys {list(actual)} where {list(expected)} were expected")
+            yield path, _misshapen(f"keys {list(actual)} where {list(expected)} were expected")
         for key in (key for key in expected if key in actual):
-            yield from _walk(actual[key], expected[key], f"{path}[{key!r}]", *limits)
+            yield from _walk(actual[key], expected[key], f"{path}[{key!r}]", tolerance, mismatch)
     elif all(map(_is_texts, both)):
-        wrong = [(a, e) for a, e in zip(actual, expected, strict=False) if a != e]
-        if len(actual) != len(expected):
-            yield differs(f"{len(actual)} texts where {len(expected)} were expected")
-        elif wrong:
-            first = "{!r} where {!r} was expected".format(*wrong[0])
-            share = len(wrong) / len(expected)
-            yield differs(f"{len(wrong)} of {len(expected)} texts, such as {first}", share)
-        yield Agreement(0.0, 0.0, 0.0)
+        yield path, _texts(actual, expected, mismatch)
     elif all(map(torch.is_tensor, both)):
-        verdict = judge(actual, expected, *limits)
-        if not verdict and (math.isinf(verdict.error) or not verdict.largest):
-            yield differs(verdict.where, verdict.error)
-        else:
-            where = f"in output {path} {verdict.where}" if path and verdict.where else verdict.where
-            yield Agreement(verdict.error, verdict.largest, verdict.limit, where=where)
+        yield path, judge(actual, expected, tolerance, mismatch)
     elif any(isinstance(side, Mapping | list | tuple) for side in both):
         if not (all(isinstance(s, list | tuple) for s in both) and len(actual) == len(expected)):
             # An engine returns a flat tuple, with no None and no objects such as a cache.
             actual, expected = ([v for v in _leaves(s) if not _is_object(v)] for s in both)
         if len(actual) != len(expected):
-            yield differs(f"{len(actual)} outputs where {len(expected)} were expected")
+            yield path, _misshapen(f"{len(actual)} outputs where {len(expected)} were expected")
             return
-        for place, pair in enumerate(zip(actual, expected, strict=True)):
-            yield from _walk(*pair, f"{path}[{place}]" if expected[1:] else path, *limits)
+        for place, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
+            inner = f"{path}[{place}]" if len(expected) > 1 else path
+            yield from _walk(ours, theirs, inner, tolerance, mismatch)
     elif any(map(torch.is_tensor, both)):
-        yield differs(f"{type(actual).__name__} where {type(expected).__name__} was expected")
+        kinds = (type(side).__name__ for side in both)
+        yield path, _misshapen("{} where {} was expected".format(*kinds))
     elif actual is expected or actual == expected:
-        yield Agreement(0.0, 0.0, 0.0)
-    elif type(actual) is type(expected) and hasattr(expected, "__dict__") and path.count("[") < 20:
-        yield from _walk(vars(actual), vars(expected), path, *limits)
+        yield path, EQUAL
+    elif _have_attributes(actual, expected) and path.count("[") < MAX_DEPTH:
+        yield from _walk(vars(actual), vars(expected), path, tolerance, mismatch)
     else:
-        yield differs(f"{actual!r:.80} where {expected!r:.80} was expected", 1.0)
+        problem = f"{actual!r:.80} where {expected!r:.80} was expected"
+        yield path, Verdict(1.0, math.inf, 0.0, problem, broken="exact")
+
+
+def _texts(actual: Sequence[str], expected: Sequence[str], mismatch: float) -> Verdict:
+    if len(actual) != len(expected):
+        return _misshapen(f"{len(actual)} texts where {len(expected)} were expected")
+    wrong = [pair for pair in zip(actual, expected, strict=True) if pair[0] != pair[1]]
+    if (share := len(wrong) / len(expected)) <= mismatch:
+        return Verdict(share, 0.0, mismatch)
+    first = "{!r} where {!r} was expected".format(*wrong[0])
+    problem = f"{len(wrong)} of {len(expected)} texts, such as {first}"
+    return Verdict(share, math.inf, mismatch, problem, broken="exact")
+
+
+def _misshapen(problem: str) -> Verdict:
+    return Verdict(math.inf, math.inf, 0.0, problem, broken="form")
+
+
+def _have_attributes(actual: Any, expected: Any) -> bool:
+    return type(actual) is type(expected) and hasattr(expected, "__dict__")
 
 
 def _plain(value: Any) -> Any:

@@ -26,7 +26,6 @@ class Case:
     name: str
     inputs: Call
     expected: Any
-    timed_samples: bool = False  # it holds only samples of the timed input
     varied: tuple[str, ...] = ()  # the inputs that were changed, to make it from the timed one
     effect: float = 0.0  # how far that moved the reference's answer
     padded: bool = False  # a mask or lengths that hid nothing now hide something
@@ -58,16 +57,6 @@ def resized(x: Tensor, shape: Sequence[int]) -> Tensor:
         if shape[axis] != x.shape[axis]:
             x = x.index_select(axis, torch.arange(shape[axis], device=x.device) % x.shape[axis])
     return x.clone()
-
-
-def same_samples(inputs: Call, first: Call) -> bool:
-    """Say whether `inputs` are `first`, or `first` cut or repeated along the batch."""
-    pairs = list(zip(tensors_in(inputs), tensors_in(first), strict=False))
-    return bool(pairs) and all(
-        (x.ndim, x.shape[1:]) == (y.ndim, y.shape[1:])
-        and torch.allclose(x, resized(y, x.shape).to(x), 0, 0, equal_nan=True)
-        for x, y in pairs
-    )
 
 
 def separate_inputs(inputs: Call) -> tuple[list[Any], Callable[[list[Any]], Call]]:

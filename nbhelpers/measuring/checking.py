@@ -1,22 +1,21 @@
 """The checks on one variant's answers, and how much of a difference a task metric can excuse."""
 
 import math
-import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from nbhelpers.errors import BadInput, brief
 from nbhelpers.measuring.agreement import Agreement, compare
 from nbhelpers.measuring.cases import Call, Case, copied, like, other_inputs, separate_inputs
-from nbhelpers.measuring.distance import FEW
 from nbhelpers.measuring.tensors import tensors_in
 
-MAX_CHECKS, CHECK_SECONDS = 25, 0.3
+# Calls of the timed input. Kernels that overlap on a GPU spoil only some calls.
+CALLS_ON_A_GPU, CALLS_ON_A_CPU = 25, 10
 MAX_VARIED = 8  # more inputs than this are changed in groups
 UNLIKE = 0.1  # outputs this far apart cannot be taken for each other in any precision
-USELESS = 0.95  # an output of zeros has an error of 1
+EXCUSABLE = 0.5  # the error that a metric excuses on calls that it did not score
 
 
 def second_inputs(first: Case, answer: Callable[[Call], Any], names: Sequence[str]) -> list[Case]:
@@ -34,7 +33,7 @@ def second_inputs(first: Case, answer: Callable[[Call], Any], names: Sequence[st
                 if inputs is not first.inputs and _usable(expected := answer(inputs), first):
                     apart = compare(expected, first.expected)
                     effect = 1.0 if apart.problem else apart.error
-                    found.append(Case(name, inputs, expected, False, varied, effect, padded))
+                    found.append(Case(name, inputs, expected, varied, effect, padded))
                     if effect > UNLIKE:
                         break
         if found:
@@ -66,12 +65,12 @@ class Check:
     excused: list[str] = field(default_factory=list)  # passed, but not by being close everywhere
     stale: str | None = None
 
-    def repeated_calls(self, seconds: float) -> None:
-        """Check the timed input many times, since a race between kernels spoils only some calls."""
-        ends = time.perf_counter() + seconds
-        agrees = self._note(self.first, self.first_output)
-        while agrees and len(self.found) < MAX_CHECKS and time.perf_counter() < ends:
-            agrees = self._note(self.first, self.fn(*copied(self.inputs)))
+    def repeated_calls(self) -> None:
+        """Check the timed input, a stated number of times."""
+        on_a_gpu = any(x.is_cuda for x in tensors_in(self.first_output))
+        self._note(self.first, self.first_output)
+        for _ in range((CALLS_ON_A_GPU if on_a_gpu else CALLS_ON_A_CPU) - 1):
+            self._note(self.first, self.fn(*copied(self.inputs)))
         self.names.append(self.first.name)
 
     def another_case(self, case: Case) -> None:
@@ -81,7 +80,8 @@ class Check:
         except Exception as error:  # any back end may raise anything
             # An engine may refuse, by name, a made-up value outside the range that it was given.
             if not (case.varied and isinstance(error, BadInput)):
-                self.found.append((Agreement(math.inf, math.inf, 0, brief(error)), case))
+                failed = Agreement(math.inf, math.inf, 0, brief(error), broken="form")
+                self.found.append((failed, case))
             return
         self.names.append(case.name)
         if self._note(case, output):
@@ -108,10 +108,11 @@ class Check:
             self.stale = "its output does not follow its input"
 
     def excuse(self) -> None:
-        """Let pass what a metric that has passed can speak for."""
-        differing = [(agreement, case) for agreement, case in self.found if not agreement]
-        beyond = {case.name for agreement, case in differing if not self._scored(agreement, case)}
-        self.excused += dict.fromkeys(c.name for _, c in differing if c.name not in beyond)
+        """Once a metric has passed, let pass each call that is not far worse than the timed one."""
+        limit = max(EXCUSABLE, 2 * self.found[0][0].error)
+        differing = [(agreement, case.name) for agreement, case in self.found if not agreement]
+        beyond = {name for agreement, name in differing if agreement.error > limit}
+        self.excused += dict.fromkeys(name for _, name in differing if name not in beyond)
 
     @property
     def worst(self) -> tuple[Agreement, Case]:
@@ -128,10 +129,11 @@ class Check:
     def failure(self) -> str | None:
         agreement, case = self.worst
         if self.stale and not math.isinf(agreement.error):
-            return f"DIFFERS: {self.stale}"
+            return f"DIFFERS: {self.stale}. Look for a buffer or a constant that is kept"
         if agreement or case.name in self.excused:
             return None
-        return repr(agreement) if case is self.first else f"{agreement}, on {case.name}"
+        call = "" if case is self.first else f" on {case.name}"
+        return repr(replace(agreement, where=f"{agreement.where}{call}".strip()))
 
     def _note(self, case: Case, output: Any) -> bool:
         self.found.append((agreement := self._compare(output, case.expected), case))
@@ -143,25 +145,17 @@ class Check:
     def _outside_padding(self, case: Case, output: Any) -> Agreement | None:
         """Two right models may differ at padded positions. So an output that followed the change
         need agree only on the first half of one of its axes, where there is no padding."""
-        parts, sides = [], map(tensors_in, (output, self.first_output, case.expected))
+        agreed = []
+        sides = map(tensors_in, (output, self.first_output, case.expected))
         for actual, before, expected in zip(*sides, strict=False):
-            if expected.numel() and not self._compare(actual, expected):
-                axes = [] if compare(actual, before) else range(1, expected.ndim)
-                halves = [(actual.chunk(2, a)[0], expected.chunk(2, a)[0]) for a in axes]
-                parts.append(next(filter(None, (self._compare(*pair) for pair in halves)), None))
-        agreed = list(filter(None, parts))
-        return max(agreed, key=lambda part: part.severity) if agreed and all(parts) else None
-
-    def _scored(self, agreement: Agreement, case: Case) -> bool:
-        """The metric was handed the timed input, so it shows that the error there is harmless.
-
-        The same samples may be three times as far out in another batch. An input made from them
-        gets more room, since one rounding can tip a near tie. Any other input gets none.
-        """
-        harmless = self.found[0][0].error
-        ceiling = USELESS if harmless < USELESS else 2 * harmless
-        if case.varied and agreement.problem:  # texts or integers, which change all at once
-            few = sum(x.numel() for x in tensors_in(case.expected)) < FEW
-            return few or agreement.error <= ceiling
-        room = 100 if case.varied else 3 if case.timed_samples else 0
-        return agreement.error <= min(room * harmless, ceiling)
+            if not expected.numel() or self._compare(actual, expected):
+                continue
+            if compare(actual, before):
+                return None
+            for axis in range(1, expected.ndim):
+                if half := self._compare(actual.chunk(2, axis)[0], expected.chunk(2, axis)[0]):
+                    agreed.append(half)
+                    break
+            else:
+                return None
+        return max(agreed, key=lambda half: half.severity, default=None)

@@ -1,12 +1,14 @@
-"""How far one tensor is from its reference. It needs only PyTorch, so saved folders carry a copy.
+"""The check: five rules by which one tensor agrees with its reference.
 
-A difference is divided by how much the reference varies at that place, and the worst is reported:
-of each sample, each token or channel, each single value, and each choice of a winner.
+A size is a root mean square. One rounding step of the output's type is free, and places that both
+sides mask are skipped. This file needs only PyTorch, so saved folders carry a copy, as check.py.
 """
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from dataclasses import dataclass
+from itertools import product
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,31 +16,56 @@ from torch import Tensor
 # FP32 leaves room for TF32, which GPUs use by default and which rounds as FP16 does.
 TOLERANCES = {torch.float16: 3e-2, torch.bfloat16: 1e-1}
 DEFAULT_TOLERANCE = 1e-2
-# An error of 1 is this many standard deviations. The worst of many small parts lies further out
-# than the whole does, so smaller parts get more room.
-SAMPLE, SLICE, LEAD, VALUE = 3, 4, 6, 20
-FEW = 8  # fewer values than this say nothing about how much they vary
-MAX_ID = 1 << 18  # larger floats are too often integers by chance
-BLOCK = 1 << 16  # values in memory at once
+PART_TOLERANCE = 0.5
+TINY, LARGEST_FLOOR = 1e-4, 0.1
+MASKED = -1e4
+FEW = 8  # fewer values than this have no standard deviation to speak of
+BLOCK = 1 << 17  # values in memory at once
 
-Index = tuple[slice, ...]
+Rule = Literal["sample", "part", "winner", "exact", "finite", "form"]
+_IF_HARMLESS = (
+    "Try more bits, or find_fault. If your task can bear it, judge by score= or give --tolerance"
+)
+ADVICE: dict[Rule, str] = {
+    "sample": _IF_HARMLESS,
+    "part": _IF_HARMLESS,
+    "winner": "Try more bits, or find_fault. If your task can bear it, judge by score=",
+    "exact": "If rounding may tip a few, allow that share with --mismatch, or judge by score=",
+    "finite": "Look for an overflow or a division by 0: keep that step in FP32, or try BF16",
+    "form": "See that both sides get the same inputs, and return the same outputs in one order",
+}
 
 
-class Distance(NamedTuple):
+@dataclass(frozen=True, repr=False)
+class Verdict:
+    """True if the outputs agree. `error` is the worst sample's, or the share of unequal integers.
+
+    It is infinite for NaN or a wrong shape. `broken` is the rule that failed, and `problem` says
+    how, unless the error shows it. `tiny` marks a reference too small for agreeing to prove much.
+    """
+
     error: float
+    max_abs_error: float
+    tolerance: float
+    problem: str | None = None
     where: str = ""
-
-
-class Verdict(NamedTuple):
-    """The error is infinite for NaN or a wrong shape. `largest` is the largest plain difference."""
-
-    error: float
-    limit: float
-    where: str = ""
-    largest: float = 0.0
+    broken: Rule | None = None
+    tiny: bool = False
 
     def __bool__(self) -> bool:
-        return math.isfinite(self.error) and self.error <= self.limit
+        return self.broken is None
+
+    @property
+    def finding(self) -> str:
+        measured = f"relative error {self.error:.1e} (limit {self.tolerance:g})"
+        text = f"{'DIFFERS' if self.broken else 'agrees'}: {self.problem or measured} {self.where}"
+        largest = "" if self.problem else f"; largest difference {self.max_abs_error:.1e}"
+        return text.strip() + largest
+
+    def __repr__(self) -> str:
+        if self.broken:
+            return f"{self.finding}. {ADVICE[self.broken]}"
+        return self.finding + (f"; a reference under {TINY} proves little" if self.tiny else "")
 
 
 def limit_for(dtype: torch.dtype) -> float:
@@ -48,210 +75,153 @@ def limit_for(dtype: torch.dtype) -> float:
 def judge(
     actual: Tensor, expected: Tensor, tolerance: float | None = None, mismatch: float = 0.0
 ) -> Verdict:
-    """Measure one output. `mismatch` is the share of integers that may differ."""
+    """Apply the rules to one output. `mismatch` is the share of integers that may differ."""
     if actual.shape != expected.shape:
-        shapes = f"shape {tuple(actual.shape)} where {tuple(expected.shape)} was expected"
-        return Verdict(math.inf, 0.0, shapes, math.inf)
+        problem = f"shape {tuple(actual.shape)} where {tuple(expected.shape)} was expected"
+        return Verdict(math.inf, math.inf, 0.0, problem, broken="form")
     if not (expected.is_floating_point() or expected.is_complex()) or not expected.numel():
-        return _integers(actual, expected, expected.numel(), mismatch)
-    if actual.is_complex() or expected.is_complex():
-        actual, expected = (torch.view_as_real(t + 0j) for t in (actual, expected))
-    actual = actual if actual.is_floating_point() else actual.float()
-    (error, where), largest = _distance(actual, expected)
-    limit = limit_for(actual.dtype) if tolerance is None else tolerance
-    if error <= limit and 1 <= largest < math.inf:
-        actual = actual.to(expected.device)
-        ids = _ids_among(actual, expected)
-        exact = _integers(actual.where(ids, 0), expected.where(ids, 0), int(ids.sum()), mismatch)
-        if not exact:
-            return exact
-    return Verdict(error, limit, where, largest)
+        return _exact(actual, expected, mismatch)
+    pair = _Pair(actual, expected)
+    limit = limit_for(pair.actual.dtype) if tolerance is None else tolerance
+    (whole,) = pair.slices(0, 0)
+    largest, size = float(whole.largest), float(whole.size)
+    if not math.isfinite(largest):
+        side = "reference" if pair.actual.isfinite().all() else "output"
+        problem = f"the {side} is NaN or infinite"
+        return Verdict(math.inf, math.inf, limit, problem, _first_nan(pair), "finite")
+    if not largest:
+        return Verdict(0.0, 0.0, limit, tiny=size < TINY)
+
+    floor = _floor(size)
+    error, where = _worst_sample(pair, floor)
+    if error > limit:
+        return Verdict(error, largest, limit, None, where, "sample")
+    share, part = max(_parts(pair, floor))
+    if share > max(PART_TOLERANCE, limit):
+        problem = f"a difference of {share:.0%} of its size"
+        return Verdict(error, largest, limit, problem, part, "part")
+    lead, sample = _lost_lead(pair, floor)
+    if lead > max(1, limit):
+        return Verdict(error, largest, limit, "a clear winner changed", sample, "winner")
+    return Verdict(error, largest, limit, None, where, tiny=size < TINY)
 
 
-def _integers(actual: Tensor, expected: Tensor, count: int, mismatch: float) -> Verdict:
+def _worst_sample(pair: "_Pair", floor: float) -> tuple[float, str]:
+    """Rule 1. A sample's error is its difference over its size, or over 3 standard deviations."""
+    found = []
+    for samples in pair.slices(0, 1):
+        scale = samples.size
+        if pair.expected[0].numel() >= FEW:
+            scale = scale.minimum(3 * samples.spread)
+        found.append(samples.worst(samples.miss / scale.clamp(min=floor)))
+    error, sample = max(found)
+    return error, f"in sample {sample}" if error else ""
+
+
+def _parts(pair: "_Pair", floor: float) -> Iterator[tuple[float, str]]:
+    """Rule 2. Yield the differences of channels and tokens, each over its own size."""
+    last = pair.expected.ndim - 1
+    for axis in range(1, last + 1):
+        for channels in pair.slices(axis, axis + 1):
+            share, index = channels.worst(channels.miss / channels.size.clamp(min=floor))
+            yield share, f"in channel {index}" if last == 1 else f"at index {index} of axis {axis}"
+    if last > 1:  # a token is a row along the last axis, and counts as no smaller than its sample
+        rows = pair.expected.shape[1:last].numel()
+        sizes = torch.cat([samples.size for samples in pair.slices(0, 1)]).clamp(min=floor)
+        for tokens in pair.slices(0, last):
+            places = torch.arange(len(tokens.size), device=sizes.device) + tokens.start
+            share, index = tokens.worst(tokens.miss / tokens.size.maximum(sizes[places // rows]))
+            yield share, f"in token {index % rows} of sample {index // rows}"
+
+
+def _lost_lead(pair: "_Pair", floor: float) -> tuple[float, str]:
+    """Rule 3. In a table of scores, find the largest lead, in standard deviations, that is lost."""
+    if pair.expected.ndim != 2 or pair.expected.shape[1] < FEW:
+        return 0.0, ""
+    chosen = pair.actual.argmax(1, keepdim=True).to(pair.expected.device)
+    leads = pair.expected.amax(1).double() - pair.expected.gather(1, chosen)[:, 0].double()
+    spreads = torch.cat([samples.spread for samples in pair.slices(0, 1)]).clamp(min=floor)
+    lead, sample = (leads.to(spreads.device) / spreads).nan_to_num(0).max(0)
+    return float(lead), f"in sample {int(sample)}"
+
+
+def _floor(size_of_the_whole: float) -> float:
+    """Rule 4. Nothing counts as smaller than this, so a dead channel and an empty mask pass."""
+    return min(max(size_of_the_whole, TINY), LARGEST_FLOOR)
+
+
+def _exact(actual: Tensor, expected: Tensor, mismatch: float) -> Verdict:
+    """Rule 5. Integers must be equal, but for the share `mismatch`."""
     if actual.dtype != expected.dtype:  # PyTorch would compare FP16 with int64 in FP16
         wide = torch.float64 if actual.is_floating_point() else torch.int64
         actual, expected = actual.to(wide), expected.to(wide)
-    unequal = torch.atleast_1d(actual.to(expected.device) != expected)
-    if not (wrong := int(unequal.count_nonzero())):
-        return Verdict(0.0, mismatch)
-    first = _worst(unequal.byte(), tuple(slice(0, size) for size in unequal.shape)).where
-    where = f"{wrong} of {count} integers are not equal, the first {first}"
-    return Verdict(math.inf if actual.isnan().any() else wrong / count, mismatch, where)
+    if actual.isnan().any():
+        return Verdict(math.inf, math.inf, mismatch, "the output is NaN", broken="finite")
+    unequal = torch.atleast_2d(actual.to(expected.device) != expected)
+    wrong, count = int(unequal.count_nonzero()), unequal.numel()
+    if wrong / max(count, 1) <= mismatch:
+        return Verdict(wrong / max(count, 1), 0.0, mismatch)
+    problem = f"{wrong} of {count} integers are not equal, the first"
+    where = f"in sample {int(unequal.flatten(1).any(1).nonzero()[0])}"
+    return Verdict(wrong / count, math.inf, mismatch, problem, where, "exact")
 
 
-def _ids_among(actual: Tensor, expected: Tensor) -> Tensor:
-    """Mark the rows and columns that hold only integers on both sides, such as a box's class."""
-    integer = (actual == actual.round()) & (expected == expected.round())
-    integer &= (expected >= -1) & (expected < MAX_ID)
-    if integer.ndim >= 4 and integer.all():  # a picture with rounded pixels
-        return ~integer
-    ids = integer & integer.all()
-    for axis in range(integer.ndim):
-        if integer.numel() > integer.shape[axis]:
-            others = [other for other in range(integer.ndim) if other != axis]
-            ids |= integer.all(others, keepdim=True)
-        else:  # one large value may be an integer by chance
-            ids |= integer & (expected < 256)
-    return ids
+def _first_nan(pair: "_Pair") -> str:
+    finite = torch.cat([samples.largest.isfinite() for samples in pair.slices(0, 1)])
+    return f"in sample {int((~finite).nonzero()[0])}"
 
 
-def _distance(actual: Tensor, expected: Tensor) -> tuple[Distance, float]:
-    pair, largest = _Pair(*torch.atleast_1d(actual.detach(), expected.detach())), 0.0
-    for index, ours, _, miss in pair.blocks():
-        if (bad := ~miss.isfinite()).any():
-            side = "reference" if ours[bad].isfinite().all() else "output"
-            where = f"the {side} is NaN or infinite {_worst(bad.double(), index).where}"
-            return Distance(math.inf, where), math.inf
-        largest = max(largest, float(miss.abs().max()))
-    if not largest:
-        return Distance(0.0), 0.0
-    return max([*pair.slices(outliers=False), *pair.slices(outliers=True), *pair.values()]), largest
+class _Slices(NamedTuple):
+    """Measures of some neighbouring slices, of which the first has the index `start`."""
+
+    start: int
+    size: Tensor  # of the reference
+    spread: Tensor  # the reference's standard deviation
+    miss: Tensor  # the size of the difference, beyond one rounding step
+    largest: Tensor  # the largest plain difference
+
+    def worst(self, errors: Tensor) -> tuple[float, int]:
+        error, index = errors.max(0)
+        return float(error), self.start + int(index)
 
 
 class _Pair:
-    """An output and its reference. Masks and other outliers are judged apart from the rest."""
+    """An output and its reference, measured a block at a time so that memory stays small."""
 
     def __init__(self, actual: Tensor, expected: Tensor) -> None:
-        self.actual, self.expected, self.shape = actual, expected, expected.shape
-        self.place = actual.device if actual.is_cuda else torch.device("cpu")
-        self.kind = max((torch.finfo(t.dtype) for t in (actual, expected)), key=lambda k: k.eps)
-        self.rounding = self.kind.eps / limit_for(actual.dtype)  # one step of the type must pass
-        self.cutoff, self.usual, self.robust = _typical_sizes(expected)
-        underflow = min(4 * self.kind.tiny * self.rounding, self.usual / 10)
-        self.floor = max(1e-5 * self.usual, underflow)
-        self.size = self.usual
-        self.variations: dict[int, tuple[Tensor, Tensor]] = {}  # each slice's mean and spread
+        sides = list(torch.atleast_2d(actual.detach(), expected.detach()))
+        if actual.is_complex() or expected.is_complex():
+            sides = [torch.view_as_real(side + 0j) for side in sides]
+        sides = [side if side.is_floating_point() else side.float() for side in sides]
+        self.actual, self.expected = (side.contiguous() for side in sides)
+        self.step = max(torch.finfo(side.dtype).eps for side in sides)
 
-    def blocks(self) -> Iterator[tuple[Index, Tensor, Tensor, Tensor]]:
-        for index in _cut(tuple(slice(0, size) for size in self.shape)):
-            ours, theirs = (t[index].to(self.place).double() for t in (self.actual, self.expected))
-            both_masked = (ours <= -0.99 * self.kind.max) & (theirs <= -1e8)
-            yield index, ours, theirs, (ours - theirs).where((ours != theirs) & ~both_masked, 0)
+    def slices(self, first: int, stop: int) -> Iterator[_Slices]:
+        """Measure one slice for each index of the axes from `first` up to `stop`."""
+        shape = self.expected.shape
+        before, count, after = (s.numel() for s in (shape[:first], shape[first:stop], shape[stop:]))
+        sides = [side.view(before, count, after) for side in (self.actual, self.expected)]
+        width = min(after, BLOCK)
+        height = min(count, BLOCK // width)
+        depth = BLOCK // (height * width)
+        for start in range(0, count, height):
+            sums = largest = torch.zeros((), dtype=torch.float64, device=self.actual.device)
+            for front, left in product(range(0, before, depth), range(0, after, width)):
+                block = slice(front, front + depth), slice(start, start + height)
+                ours, theirs = (side[block][..., left : left + width] for side in sides)
+                more, difference = self._sums(ours, theirs)
+                sums, largest = sums + more, largest.maximum(difference)
+            mean, square, miss = sums[1:] / sums[0].clamp(min=1)
+            spread = (square - mean**2).clamp(min=0).sqrt()
+            yield _Slices(start, square.sqrt(), spread, miss.sqrt(), largest)
 
-    def slices(self, outliers: bool) -> Iterator[Distance]:
-        """Judge each index of each axis: a sample, a token or a channel."""
-        axes = [axis for axis, size in enumerate(self.shape) if size * FEW <= self.shape.numel()]
-        total = torch.zeros(4, 1, dtype=torch.float64, device=self.place)
-        sums = {axis: total.new_zeros(4, self.shape[axis]) for axis in axes}
-        for index, _, theirs, miss in self.blocks():
-            if (chosen := ((theirs.abs() > self.cutoff) == outliers) & theirs.isfinite()).any():
-                theirs, miss = theirs.where(chosen, 0), miss.where(chosen, 0)
-                parts = torch.stack([(theirs != 0).double(), theirs, theirs**2, miss**2])
-                total += parts.flatten(1).sum(1, keepdim=True)
-                for axis in axes:
-                    sums[axis][:, index[axis]] += parts.movedim(axis + 1, 1).flatten(2).sum(2)
-        if outliers and not total.any():
-            return
-        overall = float(total[2] / total[0].clamp(min=1)) ** 0.5 or self.usual
-        if not outliers:
-            self.size = overall
-        undivided: dict[int | None, Tensor] = {} if 0 in sums else {None: total}
-
-        for which, (count, mean, size, miss) in [*undivided.items(), *sums.items()]:
-            many, number = count >= FEW, count.clamp(min=1)
-            mean, size = mean.div_(number), size.div_(number).sqrt_()
-            miss.div_(number.where(count > 0, self.shape.numel() // len(count))).sqrt_()
-            spread = (size**2 - mean**2).clamp_(min=0).sqrt_()
-            if outliers:  # one that never varies has only its size to be judged by
-                spread = spread.where(many & (spread > 1e-5 * size), size)
-            # Similar inputs give similar outputs, which narrows every slice alike: undo that.
-            peers = float(spread[many].nanmedian().nan_to_num())
-            spread *= max(self.robust / peers, 1) if peers > self.floor else 1
-            # A slice that is mostly zeros, as after a ReLU, hides its range and borrows the usual.
-            hidden = (1 - count / count.median().clamp(min=1)) * min(self.usual, 4 * self.robust)
-            hidden = hidden.where(many, self.usual).clamp_(min=self.robust * (peers <= self.floor))
-            spread = spread.maximum(size.clamp(max=self.usual)).maximum(hidden)
-            scale = (SLICE if which else SAMPLE) * spread
-            if not which:  # a sample is never allowed more than its own size
-                scale = scale.minimum(size.where(many, size.clamp(min=overall)))
-            if self.usual > 4 * self.robust and which != len(self.shape) - 1:
-                # A few wide channels lend their noise to every row, even one where they are small.
-                scale, spread = scale.clamp_(min=self.usual), spread.clamp_(min=self.usual)
-            errors = miss / scale.maximum(self.rounding * size).clamp_(min=self.floor)
-            where = "overall" if which is None else f"at [{':, ' * which}{int(errors.argmax())}]"
-            yield Distance(float(errors.max()), where)
-            if which is not None and not outliers:
-                self.variations[which] = mean.float(), spread.float()
-
-    def values(self) -> Iterator[Distance]:
-        """Judge each row, each single value, and each row's winner."""
-        for index, ours, theirs, miss in self.blocks():
-            plain, size = theirs.abs() <= self.cutoff, theirs.abs().nan_to_num(posinf=0)
-            rows, misses = theirs.where(plain, math.nan), miss.where(plain, math.nan) ** 2
-            step = (2 * self.rounding * size).clamp_(min=self.floor)
-            least, height = torch.full_like(miss, math.inf), size
-            for axis, measures in self.variations.items():
-                trailing = [1] * (miss.ndim - axis - 1)
-                mean, spread = (each[index[axis]].view(-1, *trailing) for each in measures)
-                least, height = least.minimum(spread), height.minimum((theirs - mean).abs())
-            if miss.ndim > 1 and 0 not in self.variations:  # samples too short to have a spread
-                scale = _mean(rows.flatten(1) ** 2, 1).sqrt().clamp(min=self.size)
-                yield _worst(_mean(misses.flatten(1), 1).sqrt()[:, 0] / scale[:, 0], index[:1])
-            classes = {min(1, miss.ndim - 1), miss.ndim - 1}  # where models put their classes
-            for axis in (axis for axis in classes if miss.shape[axis] >= FEW):
-                spread = _mean((rows - _mean(rows, axis)) ** 2, axis).sqrt().clamp(min=self.usual)
-                scale = (SLICE * spread).maximum(_mean(step.where(plain, math.nan), axis))
-                yield _worst(_mean(misses, axis).sqrt() / scale, index, axis)
-                least = least.minimum(spread)
-            least = least.nan_to_num(posinf=self.usual)
-            yield _worst(miss.abs() / (VALUE * least + step + height.where(plain, size)), index)
-            room = LEAD * least.clamp(min=self.usual) + step + height / 2
-            for axis in classes:
-                best, winner = theirs.max(axis, keepdim=True)
-                lead = best - theirs.gather(axis, ours.argmax(axis, keepdim=True))
-                error, where = _worst((lead / room.gather(axis, winner)).nan_to_num(0), index, axis)
-                yield Distance(error, f"{where}, whose winner changed")
-
-
-def _mean(values: Tensor, axis: int) -> Tensor:
-    return values.nanmean(axis, keepdim=True).nan_to_num(0)
-
-
-def _typical_sizes(expected: Tensor) -> tuple[float, float, float]:
-    """Return the size past which a value is an outlier, and a row's spread, plain and robust."""
-    expected = torch.atleast_1d(expected.squeeze())
-    length, rows = expected.shape[-1], expected.shape[:-1].numel()
-    width, seeded = min(length, 1024), torch.Generator().manual_seed(0)
-    few = BLOCK // width
-    chosen = torch.randint(rows, (few,), generator=seeded) if rows > few else torch.arange(rows)
-    places = chosen[:, None] * length + torch.arange(width) * length // width
-    sample = expected.take(places.to(expected.device)).cpu().double()
-    sizes = sample[sample.isfinite() & (sample != 0)].abs().sort().values
-    if not len(sizes):
-        return 50.0, 1e-3, 1e-3  # beside nothing but zeros, only dust passes
-    # Outliers are at least 50, and lie close together beyond a wide gap in the sorted sizes.
-    padded = torch.cat([sizes, sizes[-1].repeat(FEW)])
-    above, further = padded[1 : 1 - FEW], padded[FEW:]
-    gaps = (above > 8 * sizes) & (above >= 50) & (further < 1.2 * above)
-    gaps[: min(FEW, (len(sizes) + 1) // 2) - 1], gaps[-1] = False, True
-    cutoff = max(8 * float(sizes[gaps][0]), 49.0)
-    sample = sample.where((sample.abs() <= cutoff) & (sample != 0), math.nan)
-    size = float(sample.square().nanmean().sqrt())
-    sample = sample if width >= FEW else sample.reshape(1, -1)
-    sample = sample[sample.isfinite().sum(1) >= FEW]
-    usual = float(_mean((sample - _mean(sample, 1)) ** 2, 1).sqrt().nanmedian())
-    robust = 1.5 * float((sample - sample.nanmedian(1, keepdim=True).values).abs().nanmedian())
-    return (cutoff, usual, min(robust, usual)) if usual > 1e-9 * size else (cutoff, size, size)
-
-
-def _cut(index: Index) -> Iterator[Index]:
-    """Halve a tensor into blocks, keeping axis 1 and the last axis whole for as long as can be."""
-    sizes = [part.stop - part.start for part in index]
-    if math.prod(sizes) <= BLOCK:
-        yield index
-        return
-    axis = next(a for a in (0, *range(2, len(sizes) - 1), 1, len(sizes) - 1) if sizes[a] > 1)
-    start, stop = index[axis].start, index[axis].stop
-    for half in (slice(start, (start + stop) // 2), slice((start + stop) // 2, stop)):
-        yield from _cut((*index[:axis], half, *index[axis + 1 :]))
-
-
-def _worst(errors: Tensor, index: Index, along: int | None = None) -> Distance:
-    """Return a block's largest error, and where it lies in the whole tensor."""
-    error, flat = errors.flatten().max(0)
-    left, places = int(flat), []
-    for axis in reversed(range(errors.ndim)):
-        left, offset = divmod(left, errors.shape[axis])
-        places.append(":" if axis == along else str(index[axis].start + offset))
-    return Distance(float(error), f"at [{', '.join(reversed(places))}]")
+    def _sums(self, ours: Tensor, theirs: Tensor) -> tuple[Tensor, Tensor]:
+        """Sum a block's count, reference, its squares and squared misses; and find the largest."""
+        ours, theirs = ours.double(), theirs.to(ours.device).double()
+        masked = (theirs <= MASKED) & (ours <= MASKED * (1 - self.step))
+        skipped = masked | (theirs.isposinf() & ours.isposinf())
+        ours, theirs = ours.masked_fill(skipped, 0), theirs.masked_fill(skipped, 0)
+        difference = (ours - theirs).abs()
+        miss = (difference - self.step * theirs.abs()).clamp(min=0)
+        sums = [values.sum((0, 2)) for values in (~skipped, theirs, theirs**2, miss**2)]
+        return torch.stack(sums), difference.amax((0, 2))

@@ -1,15 +1,16 @@
-"""Task metrics as gates: how much worse than the reference a variant may score."""
+"""Task metrics: how much worse than the reference a variant may score."""
 
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any
 
 import torch
 
 from nbhelpers.errors import BadInput
+from nbhelpers.measuring.rows import Row
 
 Score = Callable[..., Any]
 HIGHER = ("top1", "accuracy", "acc", "f1", "map", "miou", "iou", "dice", "auc", "bleu", "top5")
@@ -18,19 +19,28 @@ LOWER = ("wer", "cer")
 
 @dataclass(frozen=True)
 class Metric:
-    """A gate. `score(fn, *inputs)` returns a number, or a dict that has one under `name`.
+    """Your task's own measure, for `score=`. A variant that keeps it up passes.
 
-    A row fails if it is more than `limit` worse than `baseline`, which defaults to the
-    reference's score. Familiar names, such as top1, wer, f1 and map, need no direction.
+    `score(fn, *inputs)` returns a number, or a dict that has one under `name`. A variant fails if
+    it is more than `limit` (1.0) worse than `baseline`, which defaults to the reference's score.
+    Familiar names, such as top1, wer, f1 and map, need no `higher_is_better`.
+
+    Example:
+
+        accuracy = Metric("top1", lambda fn, x: top1(fn(x), labels), limit=0.5)
+        benchmark(model, images, score=accuracy)
     """
 
     name: str
     score: Score
-    limit: float = 1.0
+    limit: Any = None
     higher_is_better: bool | None = None
     baseline: float | None = None
+    _stated: bool = field(default=True, init=False, repr=False)
 
     def __post_init__(self) -> None:
+        if self.limit is None:
+            vars(self).update(limit=1.0, _stated=False)
         if self.higher_is_better is None and not _direction(self.name):
             raise BadInput(f"Say which way is better for {self.name!r}: give higher_is_better=.")
         if not 0 <= self.limit < math.inf:
@@ -54,28 +64,34 @@ def scores_of(score: Score, fn: Callable[..., Any], inputs: Sequence[Any]) -> di
 
 def weigh(
     score: Score | None, scores: dict[str, Any], baseline: dict[str, Any]
-) -> tuple[dict[str, Any], str | None, bool]:
-    """Return a row's fields, why it fails, and whether it passed a gate that could have failed."""
-    names = [key for key, value in scores.items() if isinstance(value, Real) and key != "images"]
-    fields, failures, could_fail = scores | {"metrics": names}, [], False
-    for name in names:
-        value, base = scores[name], baseline.get(name, math.nan)
+) -> tuple[Any, str | None, bool]:
+    """Return a row's fields, why it fails, and whether a metric decides that it passes."""
+    fields: dict[str, Any] = {"metrics": []}
+    failures, decides = [], False
+    for name, value in scores.items():
+        column = f"{name} score" if name in Row.__annotations__ else name
+        fields[column] = value
+        if not isinstance(value, Real) or name == "images":
+            continue
+        fields["metrics"].append(column)
+        base, sign = baseline.get(name, math.nan), _judged_direction(score, name)
         if not math.isfinite(value):
-            fields[name] = None
-            failures.append(f"{name} is {value}")
-        elif math.isfinite(base) and (sign := _gated_direction(score, name)):
-            limit = score.limit if isinstance(score, Metric) else _one_point(name, base, scores)
+            fields[column] = None  # JSON has no such number
+            if sign * value != math.inf:  # a perfect score, such as a PSNR, is no fault
+                failures.append(f"{name} is {value}")
+        elif sign and math.isfinite(base):
+            limit = score.limit if isinstance(score, Metric) else _one_point(base, scores)
             lost = sign * (base - value)
             if name == "top1":
                 fields["drop"] = lost
             fields.setdefault("gate", f"{name} within {limit:.3g} of {base:.4g}")
             if lost > limit + 1e-9:
                 failures.append(_reason(name, lost, value, base))
-            could_fail |= sign < 0 or not 0 <= base <= limit
-    return fields, failures[0] if failures else None, could_fail
+            decides |= limit < base or (isinstance(score, Metric) and score._stated)
+    return fields, failures[0] if failures else None, decides
 
 
-def _gated_direction(score: Score | None, name: str) -> int:
+def _judged_direction(score: Score | None, name: str) -> int:
     """Return +1 where higher is better, -1 where lower is, and 0 for a number that only shows."""
     if not isinstance(score, Metric):
         return 0 if name == "top5" else _direction(name)
@@ -84,13 +100,13 @@ def _gated_direction(score: Score | None, name: str) -> int:
     return {True: 1, False: -1, None: _direction(name)}[score.higher_is_better]
 
 
-def _one_point(name: str, base: float, scores: dict[str, Any]) -> float:
+def _one_point(base: float, scores: dict[str, Any]) -> float:
     """Return one point, whether scores are percentages or shares; or one image, if that is more."""
     images = scores.get("images")
-    largest = max(base, scores[name]) if _direction(name) > 0 else base
     # Near chance a percentage is as small as a share, but it counts a whole number of images.
-    near_chance = images and base < 0.5 and abs((base * images / 100 + 0.5) % 1 - 0.5) < 1e-6
-    point = 0.01 if largest <= 1 and not near_chance else 1
+    right = base * (images or 0) / 100
+    near_chance = images and base < 0.5 and math.isclose(right, round(right), abs_tol=1e-6)
+    point = 0.01 if base <= 1 and not near_chance else 1
     return point * max(1, 100 / (images or 100))
 
 

@@ -3,22 +3,29 @@
 import datetime
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 from nbhelpers import machine as this_machine
 from nbhelpers.errors import BadInput
 from nbhelpers.measuring import results_file
+from nbhelpers.measuring.rows import COMPARABLE, Row, failed_row, group_of, passed, tied
 from nbhelpers.paths import StrPath
 
-Row = dict[str, Any]
-
-# Two rows may be divided only if they agree on all of these.
-COMPARABLE = ("model", "batch", "scope", "device")
+__all__ = ["Results", "Row", "failed_row", "group_of", "passed", "tied"]
 
 
 @dataclass(repr=False)
 class Results:
-    """Rows measured on one machine. `notes` holds any other JSON that belongs with them."""
+    """A table of rows that were measured on one machine. Each row is a dict.
+
+    A `Trial` or `benchmark` adds the rows. `notes` holds any other JSON that belongs with them.
+
+    Example:
+
+        results = benchmark(model, x)
+        print(results.row("PyTorch eager FP32")["median_ms"])
+        results.save("results.json")
+    """
 
     rows: list[Row] = field(default_factory=list)
     machine: dict[str, Any] = field(default_factory=this_machine.describe)
@@ -28,9 +35,6 @@ class Results:
     recorded: bool = False  # read from a file rather than measured by this process
     echo: bool = False  # print a line for each new row
     _unknown: dict[str, Any] = field(default_factory=dict)
-    _places: dict[Any, int] = field(default_factory=dict, init=False, compare=False)
-    _last: Row | None = field(default=None, init=False, compare=False)
-    _ids: set[int] = field(default_factory=set, init=False, compare=False)
 
     def run(
         self,
@@ -63,21 +67,16 @@ class Results:
     def add(self, row: Row) -> None:
         """Add a row. One with the same label, model, batch, scope and device is replaced."""
         self.require_live()
-        row = {"model": self.model} | {key: _plain(value) for key, value in row.items()}
+        row = cast(Row, {"model": self.model} | {key: _plain(value) for key, value in row.items()})
         results_file.check_row(row)
-        place = self._place(_key(row))
-        self.rows[place : place + 1] = [row]
-        self._last = self.rows[-1]
+        for place, old in enumerate(self.rows):
+            if old["label"] == row["label"] and group_of(old) == group_of(row):
+                self.rows[place] = row
+                break
+        else:
+            self.rows.append(row)
         if self.echo:
             print(summary(row))
-
-    def _place(self, key: tuple[Any, ...]) -> int:
-        """Return where a row with this key belongs. The index is made anew if `rows` was edited."""
-        place = self._places.get(key, len(self.rows))
-        edited = len(self._places) != len(self.rows) or self.rows[-1:] not in ([], [self._last])
-        if edited or any(_key(row) != key for row in self.rows[place : place + 1]):
-            self._places = {_key(row): index for index, row in enumerate(self.rows)}
-        return self._places.setdefault(key, len(self.rows))
 
     def select(self, **where: Any) -> list[Row]:
         """Return the rows whose fields have these values; a list allows any of its values."""
@@ -95,9 +94,7 @@ class Results:
     def speedup(self, row: Row, over: Row) -> float:
         """Return how many times faster `row` is than `over`; refuse an unfair comparison."""
         for one in (row, over):
-            if id(one) not in self._ids:
-                self._ids = set(map(id, self.rows))
-            if id(one) not in self._ids:
+            if not any(one is own for own in self.rows):
                 raise BadInput(f"{one['label']!r} is from other results, maybe another machine's.")
             if not passed(one):
                 raise BadInput(f"{one['label']!r} did not pass its check, so it has no speed-up.")
@@ -129,6 +126,7 @@ class Results:
         )
 
     def require_live(self) -> None:
+        """Raise an error if these rows were read from a file, and so take no new ones."""
         if self.recorded:
             raise BadInput("Recorded results take no new rows. Start a new table with Results().")
 
@@ -141,34 +139,9 @@ def _plain(value: Any) -> Any:
     return value.item() if getattr(value, "ndim", None) == 0 else value
 
 
-def passed(row: Row) -> bool:
-    return row.get("status", "ok") == "ok" and bool(row.get("median_ms"))
-
-
-def tied(one: Row, other: Row) -> bool:
-    """Say whether the margin between two rows is inside the spread of either."""
-    fast, slow = sorted(row["median_ms"] for row in (one, other))
-    return bool(slow / fast - 1 <= max(row.get("spread") or 0 for row in (one, other)))
-
-
-def failed_row(label: str, backend: str, reason: str, **fields: Any) -> Row:
-    """Return the row of a variant that did not build or run."""
-    outcome = {"status": "failed", "reason": reason, "median_ms": None}
-    return {"label": label, "backend": backend, "precision": None, **fields, **outcome}
-
-
-def group_of(row: Row) -> tuple[Any, ...]:
-    """Return what a row shares with every row that it may be compared with."""
-    return tuple(row.get(key) for key in COMPARABLE)
-
-
 def summary(row: Row) -> str:
     start = f"{row['label']}, batch {row['batch']}: "
     if not passed(row):
         return f"{start}{row.get('status', 'failed').upper()}. {row.get('reason')}"
     error = "" if row.get("error") is None else f", error {row['error']:.1e}"
     return f"{start}{row['median_ms']:,.3f} ms{error} [{row.get('ran', row['backend'])}]"
-
-
-def _key(row: Row) -> tuple[Any, ...]:
-    return (row["label"], *group_of(row))

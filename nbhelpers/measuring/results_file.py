@@ -21,6 +21,12 @@ def check_row(row: Any) -> None:
         raise BadInput(f"a row's median_ms is {row['median_ms']!r}, not a number")
 
 
+def mark_if_unchecked(row: Any) -> None:
+    """Give an older row the field `unchecked`, which it had only as the first word of a text."""
+    if str(row.get("checked")).startswith("UNCHECKED"):
+        row["unchecked"] = True
+
+
 def write(path: StrPath, content: dict[str, Any]) -> None:
     try:
         text = json.dumps({"schema": SCHEMA, **content}, indent=1, allow_nan=False)
@@ -44,12 +50,13 @@ def read(path: StrPath) -> dict[str, Any]:
                 raise BadInput(f"it has no {key}")
         for row in content["rows"]:
             check_row(row)
+            mark_if_unchecked(row)
     except ValueError as error:
         raise BadInput(f"{path} cannot be read as a results file: {error}.") from None
     return content
 
 
-def write_csv(path: StrPath, rows: list[dict[str, Any]]) -> None:
+def write_csv(path: StrPath, rows: list[Any]) -> None:
     columns = list(dict.fromkeys([*REQUIRED, *(key for row in rows for key in row)]))
     text = io.StringIO()
     lines: list[list[Any]] = [columns, *([row.get(column) for column in columns] for row in rows)]

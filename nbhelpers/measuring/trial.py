@@ -1,4 +1,4 @@
-"""The one path from a callable to a row: time it, check it, gate it, and prove what ran."""
+"""The one path from a callable to a row: time it, check it, score it, and prove what ran."""
 
 import copy
 import math
@@ -12,14 +12,13 @@ import torch
 from nbhelpers.errors import BadInput, WrongAnswer, brief
 from nbhelpers.measuring import checking, metrics
 from nbhelpers.measuring.agreement import compare
-from nbhelpers.measuring.cases import Call, Case, copied, same_samples, separate_inputs
+from nbhelpers.measuring.cases import Call, Case, copied, separate_inputs
 from nbhelpers.measuring.checking import Check
 from nbhelpers.measuring.distance import DEFAULT_TOLERANCE
 from nbhelpers.measuring.proof import proof_fields
+from nbhelpers.measuring.rows import Row
 from nbhelpers.measuring.tensors import DTYPES, tensors_in
 from nbhelpers.measuring.timing import Timing, interleave, measure
-
-Row = dict[str, Any]
 
 
 class RowTable(Protocol):
@@ -33,13 +32,18 @@ class RowTable(Protocol):
 
 
 class Trial:
-    """Variants of one function, each tried in the same way against `reference(*inputs)`.
+    """Times variants of one function, and checks each against `reference(*inputs)`.
 
     Every variant is checked on `inputs`, with each of them changed in turn, and on `check_inputs`,
-    a list of further calls. `score` is a `Metric` or a function that returns metrics by name. It
-    can fail any variant, and excuse a difference on `inputs` but not on `check_inputs`. `expected`
-    gives the first answer instead of the reference, which may then be None. `fields` go into every
-    row.
+    a list of further calls. `score` is a `Metric`, or a function that returns metrics by name.
+    `expected` gives the first answer instead of the reference, which may then be None. `tolerance`
+    and `mismatch` are those of `compare`. `fields` go into every row.
+
+    Example:
+
+        trial = Trial(results, model, x)
+        trial.run("Eager FP32", model, x)
+        trial.run("TensorRT FP16", runner, x.half())
     """
 
     def __init__(
@@ -65,13 +69,13 @@ class Trial:
         self._cases: dict[tuple[int, ...], list[Case]] = {}
         self._baselines: dict[tuple[int, ...], dict[str, float]] = {}
         self._tried: dict[str, tuple[str, float | None]] = {}  # each label's model and tolerance
+        self._scopes: dict[tuple[str, int], str] = {}  # by label and function
         for number, call in enumerate(check_inputs, 1):
             self.also(f"check input {number}", call if isinstance(call, tuple) else (call,))
 
     def also(self, name: str, inputs: Call) -> None:
         """Check every variant on one more call."""
-        timed_samples = same_samples(inputs, self.inputs)
-        self.further.append(Case(name, copied(inputs), self._answer(inputs), timed_samples))
+        self.further.append(Case(name, copied(inputs), self._answer(inputs)))
 
     def cases(self, *given: Any) -> list[Case]:
         """Return the timed and second inputs, cut to the batch of `given`; then the others."""
@@ -81,7 +85,7 @@ class Trial:
             inputs = tuple(x[:n] if n and getattr(x, "ndim", 0) else x for x, n in pairs)
             known = self._expected is not None and lengths == _lengths(self.inputs)
             expected = self._expected if known else self._answer(inputs)
-            self._cases[lengths] = cases = [Case("the timed input", inputs, expected, True)]
+            self._cases[lengths] = cases = [Case("the timed input", inputs, expected)]
             if self.reference is not None:
                 cases += checking.second_inputs(cases[0], self._answer, self.input_names)
         return self._cases[lengths] + self.further
@@ -122,23 +126,24 @@ class Trial:
         given = copied(inputs)
         options: Any = {"seconds": seconds, "repetitions": repetitions}
         timing = measure(fn, *given, batch=fields.get("batch"), **options)
-        if tensors_in(given) and not same_samples(given, inputs):
+        if _differ(given, inputs):
             timing = measure(
                 lambda *call: fn(*copied(call)), *inputs, batch=timing.batch, **options
             )
             fields = {"note": "It changes its input, so each timed call copies it first", **fields}
-        row = {"label": label, "batch": timing.batch, **_timing_fields(timing), **fields}
+        row: Any = {"label": label, "batch": timing.batch, **_timing_fields(timing), **fields}
         outcome = self.judge(fn, *inputs, tolerance=tolerance, timing=timing)
-        row |= proof_fields(fn, copied(inputs), timing.output, via, fields)
-        if not self.score and (outcome["reason"] or "").startswith("DIFFERS: relative"):
+        row |= proof_fields(fn, copied(inputs), timing.output, via, fields) | outcome
+        self._scopes[label, id(fn)] = row["scope"]
+        if not self.score and row["broken"] in ("sample", "part", "winner"):
             first = self.cases(*inputs)[0]
-            outcome["reason"] += self._pytorchs_error(first, row["precision"], tolerance)
-        return row | outcome
+            row["reason"] += self._pytorchs_error(first, row["precision"], tolerance)
+        return row
 
     def judge(self, fn: Callable[..., Any], *inputs: Any, **options: Any) -> Row:
-        """Check and gate `fn` without timing it. Return a `status`, a `reason` and the evidence."""
+        """Check and score `fn`, with no timing. Return a `status`, a `reason` and the evidence."""
         check = self._check(fn, inputs or self.inputs, **options)
-        scores, failure = self._gate(check) if self.score else ({}, check.failure)
+        scores, failure = self._score(check) if self.score else ({}, check.failure)
         status = "wrong" if failure else "ok"
         return self._evidence(check) | scores | {"status": status, "reason": failure}
 
@@ -148,10 +153,10 @@ class Trial:
         *inputs: Any,
         tolerance: float | None = None,
         timing: Timing | None = None,
-    ) -> Row:
+    ) -> dict[str, Any]:
         """Check `fn` on every case. No metric can excuse a `failure` that is `fatal`."""
         check = self._check(fn, inputs or self.inputs, tolerance, timing)
-        return self._evidence(check) | {"failure": check.failure, "fatal": check.fatal}
+        return {**self._evidence(check), "failure": check.failure, "fatal": check.fatal}
 
     def race(self, finalists: Mapping[str, Call], **options: Any) -> None:
         """Time rows again, taking turns, so that they share the card's temperature and clocks.
@@ -161,15 +166,17 @@ class Trial:
         """
         calls = [(fn, *copied(tuple(inputs))) for fn, *inputs in finalists.values()]
         for label, timing in zip(finalists, interleave(calls, **options), strict=True):
+            fn, *inputs = finalists[label]
             untried = self.fields.get("model", self.results.model), None
             model, tolerance = self._tried.get(label, untried)
-            where = {key: self.fields[key] for key in ("scope", "batch") if key in self.fields}
-            row = self.results.row(label, model=model, **({"batch": timing.batch} | where))
-            first_run = {key: row[key] for key in ("first_call_ms", "peak_mb")}
+            where = {"model": model, "batch": self.fields.get("batch", timing.batch)}
+            if scope := self._scopes.get((label, id(fn)), self.fields.get("scope")):
+                where["scope"] = scope
+            row = self.results.row(label, **where)
+            first_run = {"first_call_ms": row["first_call_ms"], "peak_mb": row["peak_mb"]}
             row |= _timing_fields(timing) | first_run | {"interleaved": True}
-            fn, *inputs = finalists[label]
             check = self._check(fn, tuple(inputs), tolerance)
-            if failure := self._gate(check)[1] if check.failure and self.score else check.failure:
+            if failure := self._score(check)[1] if check.failure and self.score else check.failure:
                 row |= self._evidence(check) | {"status": "wrong", "reason": failure}
                 warnings.warn(f"{label} was wrong in the race. {failure}", stacklevel=2)
 
@@ -190,7 +197,7 @@ class Trial:
         output = copied(timing.output if timing else fn(*copied(inputs)))
         tolerance = self.tolerance if tolerance is None else tolerance
         check = Check(fn, inputs, tolerance, self.mismatch, first, output)
-        check.repeated_calls(checking.CHECK_SECONDS - (timing.median_ms / 1000 if timing else 0))
+        check.repeated_calls()
         if self.reference is None:
             check.follows_its_input()
         for case in others:
@@ -205,15 +212,20 @@ class Trial:
         checked = ", ".join(check.names) + self.caveat
         if mattered and len(separate_inputs(self.inputs)[0]) > 1:
             checked += f"; seen to matter: {', '.join(mattered)}"
-        if self._reference_ignores_its_input(cases, check.found[0][0].tolerance):
+        if all(agreement.tiny for agreement, _ in check.found):
+            checked += "; its reference is so near 0 that agreeing proves little"
+        if unchecked := self._reference_ignores_its_input(cases, check.found[0][0].tolerance):
             checked = "UNCHECKED: the reference ignores its input, so agreeing proves nothing"
             error = None if worst else error
         return {
             "error": error,
             "tolerance": worst.tolerance if math.isfinite(worst.tolerance) else None,
+            "broken": worst.broken,
             "checks": len(check.found),
             "checked": checked,
+            "unchecked": unchecked,
             "worst": f"{case.name} {worst.where}".strip(),
+            "worst_call": case.name,
             "excused": check.excused,
         }
 
@@ -226,7 +238,7 @@ class Trial:
             compare(case.expected, first.expected, limit) for case in alike
         )
 
-    def _gate(self, check: Check) -> tuple[Row, str | None]:
+    def _score(self, check: Check) -> tuple[Any, str | None]:
         """Score a variant. Return the scores, and why it fails the metric or else the check."""
         assert self.score is not None
         scores = metrics.scores_of(self.score, check.fn, copied(check.inputs))
@@ -235,15 +247,14 @@ class Trial:
             self._baselines[lengths] = self._reference_scores(check, scores)
         if not self._baselines[lengths] and not check.failure:  # the next best thing to a reference
             self._baselines[lengths] = scores
-        fields, failure, can_excuse = metrics.weigh(self.score, scores, self._baselines[lengths])
-        if check.fatal or not (failure or can_excuse):
-            return fields, check.failure
-        if not failure:
+        fields, failure, decides = metrics.weigh(self.score, scores, self._baselines[lengths])
+        if failure and not check.fatal:
+            return fields, failure
+        if decides and not check.fatal:
             check.excuse()
-            failure = check.failure and f"{check.failure}. The metric did not score that call"
-        return fields, failure
+        return fields, check.failure
 
-    def _reference_scores(self, check: Check, scores: Row) -> Row:
+    def _reference_scores(self, check: Check, scores: dict[str, Any]) -> dict[str, Any]:
         reference, inputs = self.reference, check.first.inputs
         if isinstance(self.score, metrics.Metric) and self.score.baseline is not None:
             return {self.score.name: self.score.baseline}
@@ -278,10 +289,7 @@ class Trial:
                 model = copy.deepcopy(self.reference).to(dtype)
                 inputs = [x.to(dtype) if x.is_floating_point() else x for x in case.inputs]
                 error = compare(model(*copied(inputs)), case.expected, tolerance).error
-                return (
-                    f". PyTorch's own {precision.upper()} error is {error:.1e}; if that is as "
-                    "large, gate on your task's metric with score="
-                )
+                return f". PyTorch's own {precision.upper()} error is {error:.1e}"
         return ""
 
 
@@ -293,7 +301,12 @@ def _shapes(inputs: Call) -> list[torch.Size]:
     return [x.shape for x in tensors_in(inputs)]
 
 
-def _timing_fields(timing: Timing) -> Row:
+def _differ(after: Call, before: Call) -> bool:
+    pairs = zip(tensors_in(after), tensors_in(before), strict=False)
+    return not all(x.shape == y.shape and x.allclose(y, 0, 0, equal_nan=True) for x, y in pairs)
+
+
+def _timing_fields(timing: Timing) -> Any:
     names = ("median_ms", "mean_ms", "p99_ms", "spread", "first_call_ms", "per_second", "peak_mb")
     fields = {name: getattr(timing, name) for name in names}
     return fields | {"clock": timing.clock, "samples": len(timing.samples_ms)}

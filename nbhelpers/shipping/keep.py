@@ -181,7 +181,7 @@ class Keeper:
         earlier, how = on_disk.read_manifest(self.folder), facts["run"]
         facts["versions"] = contents.write_requirements(how["kind"], staging, self.folder, earlier)
         shutil.copyfile(distance.__file__, staging / "check.py")
-        unchecked = [row["checked"]] if row.get("checked", "").startswith("UNCHECKED") else []
+        unchecked = [row["checked"]] if row.get("unchecked") else []
         steps = [
             f"Input {name!r} fails at any sizes but multiples of {list(multiples)}."
             for name, multiples in self.multiples.items()

@@ -1,16 +1,17 @@
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from nbhelpers import NbhelpersError, compare
 
 
-@given(rows=st.integers(1, 2000), scale=st.sampled_from([1e-12, 1.0, 1e12]), data=st.data())
+@given(rows=st.integers(1, 2000), scale=st.sampled_from([1e-4, 1.0, 1e12]), data=st.data())
 def test_one_wrong_row_is_caught_at_any_size_and_scale(rows, scale, data):
     expected = (torch.rand(rows, 10) + 1) * scale
     actual = expected * 1.001
@@ -97,6 +98,8 @@ DISGUISES = st.sampled_from(
 def test_rounding_always_agrees(shape, dtype, disguise, seed):
     torch.manual_seed(seed)
     values = rn(shape)
+    if disguise == "large channel" and len(shape) == 2:  # the rule refuses it near zero
+        values[:, 0] += values[:, 0].sign()
     noisy = values + torch.finfo(dtype).eps * rn(shape)
     assert compare(disguised(noisy, disguise).to(dtype), disguised(values, disguise))
 
@@ -110,6 +113,8 @@ def test_rounding_always_agrees(shape, dtype, disguise, seed):
     fault=st.sampled_from(["sample", "channel", "token"]),
 )
 def test_a_planted_fault_never_agrees(shape, dtype, disguise, seed, fault):
+    hidden = dtype == torch.bfloat16 and fault == "token" and disguise in ("offset", "row offsets")
+    assume(not hidden)  # the manual says that the rule does not see this
     torch.manual_seed(seed)
     values = rn(shape)
     index = {"sample": 0, "channel": (..., 1), "token": (0,) * (len(shape) - 1)}[fault]
@@ -127,32 +132,28 @@ def pairs():
     torch.manual_seed(0)
     u, v = rn(2, 4, 9)
     logits = changed(1.5 * rn(8, 1000) - 10, (..., 7), -2.0)
-    words = changed(3 * rn(2, 16, 5000), (..., 9), 18.0) - 80 + 30 * rn(2, 16, 1)
     found = torch.cat([torch.rand(1, 300, 4) * 640, torch.rand(1, 300, 2)], -1)
     head = torch.cat([torch.rand(1, 2100, 4) * 640, torch.rand(1, 2100, 80) ** 30], -1)
-    shifted = rn(8, 64, 16) + 1000 * (torch.arange(16) == 3)
     tied = changed(logits, (..., 8), -2.001)
     lowest = changed(u, (..., 0), torch.finfo(torch.float32).min)
     sparse = (rn(16, 64, 7, 7) - torch.linspace(0, 4, 64)[:, None, None]) * 5
-    short = rn(4096, 2)
+    short, tokens = rn(4096, 2), rn(2, 4096, 64)
+    many = changed(rn(8, 100_000), (..., slice(7, 9)), torch.tensor([7.0, 5.0]))
     wrong = {
-        "winner changed": (changed(logits, (3, 8), -1.9).half(), logits),
-        r"\d, :\], whose winner": (
-            changed(words, (..., 9), words[..., 0]).half(),
-            words,
-        ),
-        r"at \[(:, :|0, \d+), 4\]": (changed(found, (..., 4), 0).half(), found),
-        r"at \[\d\]": (changed(shifted, (..., 3), 1000 + rn(8, 64)), shifted),
-        r"at \[9\]": (changed(short, 9, short[9] + 0.05), short),
-        r"at \[.+, .+, \d+\]": (changed(head, (..., slice(4, None)), 0).half(), head),
+        "in sample 3": (changed(logits, (3, 8), -1.9).half(), logits),
+        "winner changed in sample 5": (changed(many, (5, 8), 7.1).half(), many),
+        "100% of its size at index 4 of axis 2": (changed(found, (..., 4), 0).half(), found),
+        "in token 3000 of sample 1": (changed(tokens, (1, 3000), 0).half(), tokens),
+        "in channel 4": (changed(found[0, :4, :5], (..., 4), 0), found[0, :4, :5]),
+        "in sample 9": (changed(short, 9, short[9] + 0.05), short),
+        r"at index \d+ of axis 2": (changed(head, (..., slice(4, None)), 0).half(), head),
         "relative error": (1000 + u, 1000 + v),
-        r"in output \[0\]": ((u * 1.08, u.bfloat16()), (u, u)),
+        r"of output \[0\]": ((u * 1.08, u.bfloat16()), (u, u)),
         "'cat' where 'dog'": ((u, ["cat"]), (u, ["dog"])),
-        r"in output \['p'\]": ({"y": u, "p": 0.1}, {"y": u, "p": 0.9}),
-        r"in output \['[ab]'\]": ([{"b": u, "a": v}], [{"a": u, "b": v}]),
+        r"of output \['p'\]": ({"y": u, "p": 0.1}, {"y": u, "p": 0.9}),
+        r"of output \['[ab]'\]": ([{"b": u, "a": v}], [{"a": u, "b": v}]),
         "1 outputs where 2": (u, (u, 0.5)),
         "infinite": (torch.tensor([1.0, 1e5]).half(), torch.tensor([1.0, 1e5])),
-        "DIFFERS": ((u * 1e-9).half(), u * 1e-9),
     }
     right = {
         "a near tie that flips": (changed(tied, (..., 8), -1.999), tied),
@@ -162,6 +163,9 @@ def pairs():
         "nearly dead channels": ((sparse + 0.01 * rn(sparse.shape)).relu().half(), sparse.relu()),
         "one image many times": ((logits[:1] + 0.01 * rn(32, 1000)).half(), logits[[0] * 32]),
         "an engine's flat tuple": ((u, v), {"a": u, "none": None, "b": [v]}),
+        "one step apart near 3,000": ((3000 + u).half() + 2, (3000 + u).half().float()),
+        "a dead channel": (changed(u, (..., 7), 1e-6).half(), changed(u, (..., 7), 1e-30)),
+        "an empty mask": ((u - 12).sigmoid() + 1e-7, (u - 12).sigmoid()),
         "complex": (torch.complex(u, v * 1.0001), torch.complex(u, v)),
     }
     return wrong, right
@@ -198,36 +202,64 @@ def test_it_needs_less_memory_than_its_inputs():
     assert float(subprocess.check_output([sys.executable, "-c", script])) < 0.5
 
 
-def detections(count, classes=80):
-    boxes = torch.rand(1, count, 5) * torch.tensor([640, 640, 640, 640, 1])
-    return torch.cat([boxes, torch.randint(classes, (1, count, 1))], 2)
+@pytest.mark.parametrize("count", [1, 4, 7, 8, 50])
+def test_scores_of_zero_beside_boxes_in_pixels_differ(count):
+    boxes = torch.cat([torch.rand(count, 4) * 600, 0.8 + 0.2 * torch.rand(count, 1)], 1)
+    assert compare(boxes.half(), boxes)
+    assert not compare(changed(boxes, (..., 4), 0), boxes)
 
 
-@pytest.mark.parametrize("count", [1, 3, 100])
-@pytest.mark.parametrize("arrange", [torch.clone, torch.squeeze, lambda x: x.mT, lambda x: x[None]])
-def test_class_ids_among_boxes_are_exact(count, arrange):
-    found = detections(count)
-    assert compare(arrange(found.half()), arrange(found))
-    assert not compare(arrange(changed(found, (..., 5), found[..., 5] + 1)), arrange(found))
+def test_agreeing_with_a_tiny_reference_says_that_it_proves_little():
+    x = rn(4, 9)
+    assert "proves little" in repr(compare((x * 1e-9).half(), x * 1e-9))
+    assert "proves little" not in repr(compare(x.half(), x))
 
 
-def test_a_share_of_class_ids_may_be_allowed_to_differ():
-    found = detections(100)
-    one_off = changed(found, (0, 7, 5), found[0, 7, 5] + 1)
-    assert "1 of 100 integers are not equal, the first at [0, 7, 5]" in repr(
-        compare(one_off, found)
-    )
-    assert compare(one_off, found, mismatch=0.01)
+@pytest.mark.parametrize(
+    ("actual", "expected", "cure"),
+    [
+        (torch.ones(2), torch.zeros(2), "--tolerance"),
+        (torch.tensor([1, 2]), torch.tensor([1, 3]), "--mismatch"),
+        (["a cat"], ["a hat"], "--mismatch"),
+        (torch.tensor([torch.inf]), torch.ones(1), "keep that step in FP32"),
+        (torch.ones(1), torch.ones(2), "the same outputs"),
+    ],
+)
+def test_every_refusal_says_what_to_try(actual, expected, cure):
+    assert cure in repr(compare(actual, expected))
 
 
-@pytest.mark.parametrize("dtype", [torch.int64, torch.int32, torch.float32])
+OUTPUTS = sorted(Path(__file__).with_name("outputs").glob("*.npz"))
+WRONG_ENGINES = {("wav2vec2", "tensorrt_fp16"), ("efficientnet_b0", "tensorrt_fp16_no_workaround")}
+
+
+def test_real_outputs_from_an_h100_are_judged_rightly():
+    verdicts = {}
+    for path in OUTPUTS:
+        outputs = dict(np.load(path))
+        expected = outputs.pop("fp32")
+        verdicts |= {(path.stem, name): compare(x, expected) for name, x in outputs.items()}
+    assert len(verdicts) == 11
+    assert {key for key, verdict in verdicts.items() if not verdict} == WRONG_ENGINES
+
+
+@pytest.mark.parametrize("shape", [(700,), (9, 70), (3, 9, 70), (2, 70, 3, 5)])
+def test_the_size_of_a_block_changes_no_verdict(shape, monkeypatch):
+    expected = 3 + rn(shape)
+    calls = [expected + 0.01 * rn(shape), changed(expected, (..., 2), 0)]
+    whole = [repr(compare(actual, expected, 0.4)) for actual in calls]
+    monkeypatch.setattr("nbhelpers.measuring.distance.BLOCK", 37)
+    assert [repr(compare(actual, expected, 0.4)) for actual in calls] == whole
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.int32])
 def test_ids_rounded_to_fp16_differ(dtype):
     ids = torch.tensor([2049, 30001], dtype=dtype)
     assert not compare(ids.half(), ids)
     assert compare(ids.double(), ids)
 
 
-def test_rounded_pixels_and_large_floats_are_not_taken_for_ids():
+def test_rounded_pixels_and_large_floats_agree():
     picture, large = 255 * torch.rand(1, 3, 16, 16), 5000 + 1000 * rn(1, 20_000)
     assert compare(picture.half().round(), picture.round())
     assert compare(large.half(), large)

@@ -38,11 +38,10 @@ def test_a_wrong_answer_raises_is_kept_and_has_no_speedup(tmp_path):
 
 def test_an_answer_that_is_wrong_only_now_and_then_is_caught(monkeypatch):
     monkeypatch.setattr("nbhelpers.measuring.timing.WARM_UP_SECONDS", 0)
-    monkeypatch.setattr("nbhelpers.measuring.checking.CHECK_SECONDS", 600)
     results, x, calls = Results(), torch.ones(2), itertools.count(1)
     with pytest.raises(AssertionError, match="DIFFERS"):
         results.run("racy", lambda x: x * bool(next(calls) % 7), x, expected=x, repetitions=1)
-    assert results.row("racy")["checks"] == 6
+    assert results.row("racy")["status"] == "wrong"
 
 
 @pytest.mark.parametrize("change", [{"batch": 8}, {"scope": "with host copies"}, {"model": "m2"}])
@@ -102,3 +101,9 @@ def test_csv_keeps_formulas_as_text(tmp_path):
     with (tmp_path / "r.csv").open(newline="") as file:
         (read,) = csv.DictReader(file)
     assert (read["model"], read["label"], read["delta"]) == ("'=1+1", 'a,"b"\nc', "-1.5")
+
+
+def test_an_older_unchecked_row_gets_its_field(tmp_path):
+    rows = [row("a", model="m", checked="UNCHECKED: why"), row("b", model="m", checked="a call")]
+    (tmp_path / "r.json").write_text(json.dumps({"schema": 1, "machine": {}, "rows": rows}))
+    assert [r.get("unchecked") for r in Results.load(tmp_path / "r.json").rows] == [True, None]

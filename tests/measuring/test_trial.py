@@ -1,4 +1,5 @@
 import itertools
+import time
 from functools import partial
 
 import numpy as np
@@ -46,7 +47,22 @@ def test_stale_answers_are_wrong(batch, with_reference, fault):
     }[fault]
     row = tried(fn, model if with_reference else None, x, expected=expected)
     assert row["status"] == ("wrong" if fault else "ok")
-    assert "second input" in row["checked"] or fault
+    cause = {
+        None: None,
+        "ignores": "gives its answer to the first" if with_reference else "does not follow",
+        "lags": "gives its answer to the first" if with_reference else "wrong after another input",
+        "overwrites": "relative error",
+    }[fault]
+    assert cause in row["reason"] if fault else "second input" in row["checked"]
+
+
+def test_the_timed_input_is_checked_ten_times_however_slow_it_is():
+    def slow(x):
+        time.sleep(0.04)
+        return x + 1
+
+    for fn in (slow, lambda x: x + 1):
+        assert tried(fn, lambda x: x + 1, X)["checks"] == 10 + 1  # and once on a second input
 
 
 def test_a_function_that_changes_its_input_passes_and_spares_the_callers():
@@ -84,7 +100,7 @@ def test_further_inputs_are_checked_and_the_worst_is_named():
     further = [torch.randn(3, 8), 100 * torch.randn(5, 8)]
     row = tried(lambda x: x.clamp(-9, 9), torch.clone, torch.randn(2, 8), check_inputs=further)
     assert row["status"] == "wrong"
-    assert row["worst"].startswith("check input 2 at [")
+    assert row["worst"].startswith("check input 2 in sample")
 
 
 def test_the_first_rows_of_the_inputs_can_be_tried_in_another_type():
@@ -156,7 +172,7 @@ def test_what_is_typed_is_not_proof():
     assert [row["proof"] for row in results.rows] == ["supplied", "supplied", "seen"]
     assert ["SUPPLIED" in row["ran"] for row in results.rows] == [True, True, False]
     results.run("no", torch.neg, x, expected=x, strict=False, repetitions=1, status="ok", error=0)
-    assert (results.row("no")["status"], results.row("no")["error"]) == ("wrong", 2)
+    assert (results.row("no")["status"], round(results.row("no")["error"], 5)) == ("wrong", 2)
 
 
 def test_finalists_take_turns():
@@ -289,21 +305,54 @@ PASSES = Metric("f1", lambda *_: 90.0)
 @pytest.mark.parametrize("usual", [1.0, 1.05, 1.5])
 @pytest.mark.parametrize("elsewhere", [0.0, -1.0])
 @pytest.mark.parametrize("other", [torch.randn(4, 8), X.repeat(2, 1), X[:, :5]])
-def test_a_metric_does_not_excuse_a_call_that_it_never_scored(other, elsewhere, usual):
+def test_a_metric_does_not_excuse_a_useless_answer_to_another_call(other, elsewhere, usual):
     trial = Trial(Results(), torch.clone, X, check_inputs=[other], score=PASSES)
     outcome = trial.judge(lambda x: x * (elsewhere if torch.equal(x, other) else usual))
-    assert outcome["reason"].endswith("on check input 1. The metric did not score that call")
+    assert "on check input 1" in outcome["reason"]
     assert outcome["worst"].startswith("check input 1")
 
 
-def test_a_metric_excuses_the_same_error_on_the_same_samples_and_says_so():
+@pytest.mark.parametrize(
+    ("timed", "other", "ok"),
+    [(0.05, 0.49, True), (0.05, 0.51, False), (0.4, 0.79, True), (0.4, 0.81, False)],
+)
+def test_a_metric_excuses_a_half_or_twice_the_timed_error_and_says_so(timed, other, ok):
     trial = Trial(Results(), torch.clone, X, check_inputs=[X[:1]], score=PASSES)
     assert trial.judge(torch.clone)["excused"] == []
-    outcome = trial.judge(lambda x: 1.05 * x)
-    assert (outcome["status"], outcome["excused"]) == ("ok", [c.name for c in trial.cases()])
-    assert trial.judge(lambda x: 1.05 * x * torch.equal(x[0], X[0]))["status"] == "wrong"
-    trial.also("new data", (torch.randn(4, 8),))
-    assert "on new data" in trial.judge(lambda x: 1.05 * x)["reason"]
+    outcome = trial.judge(lambda x: x * (1 + (timed if len(x) > 1 else other)))
+    excused = [case.name for case in trial.cases()[: 3 if ok else 2]]
+    assert (outcome["status"] == "ok", outcome["excused"]) == (ok, excused)
+
+
+def test_a_metric_decides_only_if_its_limit_is_stated_or_under_the_references_score():
+    def share_wrong(fn, x):
+        return float((fn(x).argmax(1) != x.argmax(1)).float().mean())
+
+    unstated, stated = Metric("wer", share_wrong), Metric("wer", share_wrong, limit=0.1)
+    assert unstated.limit == 1
+    for score, fn, status in [
+        (unstated, torch.neg, "wrong"),
+        (unstated, lambda x: 1.2 * x, "wrong"),
+        (stated, torch.neg, "wrong"),
+        (stated, lambda x: 1.2 * x, "ok"),
+    ]:
+        assert Trial(Results(), torch.clone, X, score=score).judge(fn)["status"] == status
+
+
+def test_a_perfect_score_passes_and_a_scores_name_takes_no_field_of_the_row():
+    psnr = Metric("psnr", lambda fn, x: -(fn(x) - x).square().mean().log10(), higher_is_better=True)
+    assert tried(torch.positive, torch.clone, X, score=psnr)["status"] == "ok"
+    row = tried(torch.positive, torch.clone, X, score=lambda *_: {"precision": 0.93, "f1": 0.86})
+    assert (row["precision"], row["precision score"], row["f1"]) == ("fp32", 0.93, 0.86)
+
+
+def test_a_race_finds_each_functions_own_row_when_a_label_is_in_two_scopes():
+    trial = Trial(results := Results(), torch.clone, X)
+    functions = {"alone": torch.positive, "with its files": lambda x: x + 0}
+    for scope, fn in functions.items():
+        trial.run("a", fn, repetitions=1, scope=scope)
+    trial.race({"a": (functions["alone"], X)}, repetitions=2)
+    assert ["interleaved" in row for row in results.rows] == [True, False]
 
 
 @pytest.mark.parametrize("reference_scores", [True, False])

@@ -26,7 +26,15 @@ def halved_sums(x):
     return F.avg_pool2d(x, 3, 2, divisor_override=2)
 
 
+def distances(x):
+    """Noise makes the diagonal negative, and so its root NaN."""
+    z = F.avg_pool2d(x, 2, divisor_override=1).flatten(1)
+    squares = (z * z).sum(1)
+    return (squares[:, None] + squares[None] - 2 * z @ z.T + 1e-3).sqrt()
+
+
 MISTRANSLATED = {
+    "a model that noise turns to NaN": lambda: (distances, torch.randn(6, 3, 8, 8)),
     "a pool's divisor": lambda: (halved_sums, torch.randn(1, 2, 9, 9)),
     "the same, traced on zeros": lambda: (halved_sums, torch.zeros(1, 2, 9, 9)),
     "the same in FP16": lambda: (halved_sums, torch.randn(1, 2, 9, 9).half()),
@@ -95,6 +103,7 @@ NO_FAULTS = {
     "ranks in BF16": lambda: close_call(torch.bfloat16),
     "ties": lambda: (step(lambda x: x.relu().topk(40).indices), torch.randn(2, 50)),
     "overflow": lambda: (step(lambda x: x / x.square().sum()), torch.full((2, 8), 300.0).half()),
+    "an empty mask": lambda: (step(lambda x: (x - 12).sigmoid()), torch.randn(1, 1, 32, 32)),
     "NaN": lambda: (step(torch.log), torch.randn(2, 8)),
     "nothing found": lambda: (step(lambda x: x[x > 99]), torch.randn(9)),
     "a row that is all masked": lambda: (

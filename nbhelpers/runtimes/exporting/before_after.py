@@ -4,6 +4,7 @@ A difference is a fault unless the model makes one as large by itself: through r
 random numbers. That is measured only once a difference has been seen, so a right change is cheap.
 """
 
+import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -127,14 +128,14 @@ class Pair:
         """Say which output differs on this call, and how; or return ""."""
         expected = expected or _run(self.before, call)
         for place, found in enumerate(_compare(_run(self.after, call), expected)):
-            if found or found.error <= self.allowed.get(place, 0):
+            if found or found.error < self.allowed.get(place, 0):
                 continue
             name = f"output {dict(enumerate(self.names)).get(place) or place!r}"
             if not _compare(_run(self.before, call), expected)[place]:
                 self.random.append(name)
-                self.allowed[place] = torch.inf
+                self.allowed[place] = math.inf
             elif not self._within_rounding(found, place, call, expected):
-                return f"{name} {found}."
+                return f"{name} {found.finding}."
         return ""
 
     def _within_rounding(self, found: Agreement, place: int, call: Call, expected: Any) -> bool:
@@ -143,8 +144,9 @@ class Pair:
         for model in (*noisy, self.original):
             with suppress(Exception):  # not every operator runs with noise
                 for n, own in enumerate(_compare(_run(model, call), expected)):
-                    self.allowed[n] = max(self.allowed.get(n, 0), 2 * own.error)
-            if found.error <= self.allowed.get(place, 0):
+                    if math.isfinite(own.error):  # noise that gives NaN excuses nothing
+                        self.allowed[n] = max(self.allowed.get(n, 0), 2 * own.error)
+            if found.error < self.allowed.get(place, 0):
                 return True
         return False
 
