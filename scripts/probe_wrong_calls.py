@@ -29,6 +29,7 @@ from nbhelpers import TrtRunner, compare, import_tensorrt, machine
 from nbhelpers.errors import brief
 from nbhelpers.measuring.tensors import DTYPES
 from nbhelpers.runtimes import libraries
+from nbhelpers.runtimes.running.runtime import context_arguments
 from nbhelpers.vision import load_classifier
 
 Run = Callable[[torch.Tensor], torch.Tensor]
@@ -76,7 +77,7 @@ def bare(plan: bytes, x: torch.Tensor, own_graph: bool = False) -> Run:
     trt = import_tensorrt()
     runtime = trt.Runtime(nbhelpers.logger())
     engine = runtime.deserialize_cuda_engine(plan)
-    arguments, kernels = libraries.context_arguments(engine, specialize=True)
+    arguments, kernels = context_arguments(trt, engine, specialize=True)
     if own_graph:
         arguments[0].cuda_graph_strategy = trt.CudaGraphStrategy.WHOLE_GRAPH_CAPTURE
     context, stream = engine.create_execution_context(*arguments), torch.cuda.Stream()

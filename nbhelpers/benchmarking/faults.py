@@ -25,12 +25,11 @@ from nbhelpers.measuring.tensors import tensors_in
 from nbhelpers.paths import StrPath, write_whole
 from nbhelpers.progress import progress
 from nbhelpers.runtimes import libraries
-from nbhelpers.runtimes.building import workarounds as trt_workarounds
 from nbhelpers.runtimes.building.build import build_afresh
 from nbhelpers.runtimes.exporting.calls import Inputs, in_order
-from nbhelpers.runtimes.inputs import admit_all
 from nbhelpers.runtimes.onnx_file import OnnxFile
 from nbhelpers.runtimes.running.ort_runner import OrtRunner, input_spec
+from nbhelpers.runtimes.running.runtime import admit_all, workarounds_enabled
 from nbhelpers.runtimes.running.self_test import why_missing
 from nbhelpers.runtimes.running.trt_runner import TrtRunner
 
@@ -95,7 +94,7 @@ def find_fault(
     given = admit_all(specs, (), named, torch.device("cpu"))
     cutter = Cutter(file, {name: x.numpy() for name, x in zip(named, given, strict=True)})
     with tempfile.TemporaryDirectory() as folder, libraries.without_internal_errors():
-        workarounds = workarounds and trt_workarounds.enabled()
+        workarounds = workarounds and workarounds_enabled()
         search = _Search(cutter, backend, workarounds, tolerance, Path(folder))
         whole = search.build(tuple(cutter.nodes))
         if not whole.build_error and backend == "tensorrt" and (reason := why_missing("gpu")):

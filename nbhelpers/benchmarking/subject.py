@@ -17,9 +17,9 @@ from nbhelpers.runtimes.baselines import cast
 from nbhelpers.runtimes.exporting import calls, sizes, tracing
 from nbhelpers.runtimes.exporting.export import export_onnx
 from nbhelpers.runtimes.exporting.quantize import onnx_to_fp16
-from nbhelpers.runtimes.inputs import InputSpec, admit_all
 from nbhelpers.runtimes.onnx_file import OnnxFile
 from nbhelpers.runtimes.running.ort_runner import OrtRunner
+from nbhelpers.runtimes.running.runtime import InputSpec, admit_all
 from nbhelpers.tuning.rules import Graph, apply_rules
 
 _FOLDERS = itertools.count()

@@ -87,7 +87,7 @@ def _read_calls(fn: Callable[..., Any], inputs: tuple[Any, ...], calls: Counter[
         ("torch-tensorrt", "TorchTensorRTModule.forward"),
         ("torch-tensorrt", "tensorrt.execute_engine"),
         ("tensorrt", ".execute_async_v3"),
-        ("tensorrt", "TrtRunner.__call__"),
+        ("tensorrt", "EngineRunner.__call__"),
     ]:
         if engines := count(ending):
             detail = f"{_count(engines, 'TensorRT engine')} called"

@@ -1,19 +1,16 @@
-"""The one place that imports TensorRT, and every difference between its editions.
+"""The one place that imports TensorRT, and the differences between its builders.
 
 Standard TensorRT 10 and 11 time kernels on the GPU while they build. TensorRT-RTX builds without
 a GPU and compiles kernels when an execution context is made.
 """
 
-import ctypes
 import importlib
 import logging
 import os
-import re
 import sys
 import tempfile
 import threading
 import warnings
-from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -26,12 +23,11 @@ from nbhelpers import machine
 from nbhelpers.errors import Unavailable, brief
 from nbhelpers.paths import cache_folder, write_whole
 from nbhelpers.progress import quietly
+from nbhelpers.runtimes.running import runtime
+from nbhelpers.runtimes.running.runtime import last_errors as last_errors
 
 INSTALL = "make install TENSORRT=rtx"
-_LOGGED: dict[str, deque[tuple[int, str]]] = {
-    kind: deque(maxlen=100) for kind in ("error", "warning")
-}
-_LOGGING, _BUILDING = threading.RLock(), threading.Lock()
+_BUILDING = threading.Lock()
 
 
 @cache
@@ -82,7 +78,7 @@ def require_gpu(what: str) -> None:
 
 def is_rtx(at_least: str = "0") -> bool:
     trt = import_tensorrt()
-    return bool(trt.__name__ == "tensorrt_rtx" and Version(trt.__version__) >= Version(at_least))
+    return runtime.is_rtx(trt) and Version(trt.__version__) >= Version(at_least)
 
 
 def edition() -> str:
@@ -90,46 +86,9 @@ def edition() -> str:
     return f"TensorRT{'-RTX' if is_rtx() else ''} {import_tensorrt().__version__}"
 
 
-@cache
 def logger() -> Any:
-    """Return the process's logger. It keeps errors and warnings to be read, and prints nothing."""
-    trt = import_tensorrt()
-
-    class Collector(trt.ILogger):  # type: ignore[name-defined]
-        def log(self, severity: Any, message: str) -> None:
-            if int(severity) <= int(trt.ILogger.WARNING):
-                kind = "warning" if int(severity) == int(trt.ILogger.WARNING) else "error"
-                with _LOGGING:
-                    _LOGGED[kind].append((threading.get_ident(), message.strip()))
-
-    collector = Collector()
-    # TensorRT keeps a bare pointer to its first logger, so this one must outlive Python's exit.
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(collector))
-    if not is_rtx():  # the parser and the runtime find NVIDIA's plugins only once this is done
-        trt.init_libnvinfer_plugins(collector, "")
-    return collector
-
-
-def take_logged(kind: str) -> list[str]:
-    """Return, and forget, each recent "error" or "warning" that is not another thread's."""
-    others = {thread.ident for thread in threading.enumerate()} - {threading.get_ident()}
-    with _LOGGING:
-        entries = list(_LOGGED[kind])
-        _LOGGED[kind].clear()
-        _LOGGED[kind].extend(entry for entry in entries if entry[0] in others)
-    return list(dict.fromkeys(message for thread, message in entries if thread not in others))
-
-
-def last_errors() -> str:
-    """Return, and forget, the errors that TensorRT has logged lately."""
-    return strip_source_lines("\n".join(take_logged("error")[:8])) or "TensorRT gave no reason."
-
-
-def strip_source_lines(messages: str) -> str:
-    """Drop TensorRT's own source lines, and its complaint that a laptop has no driver."""
-    lines = re.sub(r" In \w+ at /\S+?:\d+", "", messages).splitlines()
-    kept = [line for line in lines if machine.gpu() or "catchCudaError" not in line]
-    return " ".join(kept or lines)
+    """Return the process's TensorRT logger, for a builder, parser or runtime. It prints nothing."""
+    return runtime.logger(import_tensorrt())
 
 
 @contextmanager
@@ -171,29 +130,6 @@ def build_serialized(builder: Any, network: Any, config: Any) -> bytes | None:
             with suppress(OSError):  # a cache may be read-only
                 write_whole(path, bytes(timings.serialize()))
     return None if plan is None else bytes(plan)
-
-
-def context_arguments(engine: Any, specialize: bool) -> tuple[list[Any], Any]:
-    """Return the arguments that make a context, and the cache of its kernels if there is one."""
-    if not is_rtx():
-        return [], None
-    strategies = import_tensorrt().DynamicShapesKernelSpecializationStrategy
-    config = engine.create_runtime_config()
-    # The default, LAZY, swaps kernels in the background while they are being timed.
-    strategy = strategies.EAGER if specialize else strategies.NONE
-    config.dynamic_shapes_kernel_specialization_strategy = strategy
-    kernels = config.create_runtime_cache()
-    config.set_runtime_cache(kernels)
-    return [config], kernels
-
-
-def new_context(engine: Any, arguments: list[Any]) -> Any:
-    context = engine.create_execution_context(*arguments)
-    if context is None:
-        raise Unavailable(f"{edition()} could not start this engine: {last_errors()}")
-    # Plans are built with layer details, which would otherwise be reported at every launch.
-    context.nvtx_verbosity = import_tensorrt().ProfilingVerbosity.NONE
-    return context
 
 
 def read_plan_header(data: bytes) -> tuple[int, str] | None:

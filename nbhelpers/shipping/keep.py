@@ -22,9 +22,9 @@ from nbhelpers.measuring.tensors import tensors_in
 from nbhelpers.measuring.trial import Trial
 from nbhelpers.progress import quietly
 from nbhelpers.runtimes.advice import explain
-from nbhelpers.runtimes.inputs import InputSpec
 from nbhelpers.runtimes.onnx_file import OnnxFile
 from nbhelpers.runtimes.running.ort_runner import input_spec
+from nbhelpers.runtimes.running.runtime import InputSpec
 from nbhelpers.shipping import contents
 from nbhelpers.shipping import folder as on_disk
 from nbhelpers.shipping.contents import Facts

@@ -8,8 +8,8 @@ from torch import nn
 from nbhelpers import NbhelpersError, OrtRunner, cast, compare, export_onnx
 from nbhelpers.benchmarking.subject import Subject
 from nbhelpers.runtimes import profiles
-from nbhelpers.runtimes.inputs import InputSpec
 from nbhelpers.runtimes.onnx_file import OnnxFile
+from nbhelpers.runtimes.running.runtime import InputSpec
 
 
 def test_export_is_repeatable_and_holds_no_paths(tmp_path):

@@ -13,7 +13,7 @@ from nbhelpers.measuring.memory import gpu_memory_mb, release_unused
 from nbhelpers.runtimes.exporting.quantize import onnx_to_fp16, quantize_int8
 from nbhelpers.runtimes.running.layers import describe_layer, layer_table
 from nbhelpers.runtimes.running.ort_runner import PROVIDERS, has_provider
-from nbhelpers.runtimes.running.trt_runner import MAX_GRAPHS
+from nbhelpers.runtimes.running.runtime import MAX_GRAPHS
 
 SHAPES = {"x": ((1, 16), (4, 16), (8, 16))}
 ON_GPU = [pytest.param(kind, marks=pytest.mark.gpu) for kind in ("ort cuda", "trt", "trt graph")]

@@ -20,6 +20,7 @@ from nbhelpers.runtimes.building import cache
 from nbhelpers.runtimes.building import workarounds as trt_workarounds
 from nbhelpers.runtimes.building.plan import Plan
 from nbhelpers.runtimes.onnx_file import OnnxFile
+from nbhelpers.runtimes.running.runtime import strip_source_lines, take_logged, workarounds_enabled
 
 
 def build_engine(
@@ -41,7 +42,7 @@ def build_engine(
         raise BadInput(f"workspace_mb must be positive, not {workspace_mb}.")
     model, ranges = OnnxFile(onnx_path), profiles.as_ranges(shapes)
     gpu = machine.gpu()
-    revision = trt_workarounds.REVISION if workarounds and trt_workarounds.enabled() else 0
+    revision = trt_workarounds.REVISION if workarounds and workarounds_enabled() else 0
     options = {"workspace_mb": workspace_mb, "tf32": tf32, "workarounds": revision}
     recipe = {
         "tensorrt": libraries.edition(),
@@ -60,7 +61,7 @@ def new_network() -> tuple[Any, Any]:
     if not libraries.is_rtx():
         libraries.require_gpu("Standard TensorRT's builder")
     for kind in ("error", "warning"):  # forget those of earlier work
-        libraries.take_logged(kind)
+        take_logged(kind)
     try:
         builder = trt.Builder(libraries.logger())
     except TypeError:  # how the bindings report a null builder
@@ -89,7 +90,7 @@ def build_afresh(
                 data = libraries.build_serialized(builder, network, config)
     if data is None:
         raise BuildFailed(_failure(model, "build", libraries.last_errors()))
-    gpu, warnings = machine.gpu(), libraries.take_logged("warning")
+    gpu, warnings = machine.gpu(), take_logged("warning")
     runs_on = gpu[0] if gpu else "any RTX card"
     return data, {"runs_on": runs_on, "workarounds": used, "warnings": warnings}
 
@@ -148,7 +149,7 @@ def _parser_errors(model: OnnxFile, parser: Any) -> str:
         if e.node_operator() not in unknown
     ]
     lines += [f"{node}: TensorRT has no such operator" for node in unknown.values()]
-    return libraries.strip_source_lines("; ".join(lines)) or libraries.last_errors()
+    return strip_source_lines("; ".join(lines)) or libraries.last_errors()
 
 
 @contextmanager

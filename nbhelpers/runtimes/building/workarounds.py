@@ -4,7 +4,6 @@
 NBHELPERS_WORKAROUNDS=0, turns them off.
 """
 
-import os
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -13,12 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nbhelpers.runtimes import libraries
+from nbhelpers.runtimes.running.runtime import workarounds_enabled
 
 REVISION = 1  # part of the engine cache's key: raise it with any change here
-
-
-def enabled() -> bool:
-    return os.environ.get("NBHELPERS_WORKAROUNDS") != "0"
 
 
 def respell_grid_sample(node: Any, ir: Any) -> bool:
@@ -69,15 +65,6 @@ def part_convolutions(node: Any, ir: Any) -> bool:
     return True
 
 
-def kernels_by_shape() -> bool:
-    """Say whether each input shape needs its own context and its own cache of kernels.
-
-    TensorRT-RTX 1.4 can take a kernel that it used for one shape and use it for another. After
-    1x32, 8x32 and 8x64 tokens, DistilBERT is wrong at 32x32 from its ninth text on.
-    """
-    return enabled() and libraries.is_rtx()
-
-
 class Workaround(NamedTuple):
     rewrite: Callable[[Any, Any], bool]
     operator: str
@@ -110,7 +97,11 @@ def apply(path: Path, folder: Path) -> tuple[Path, list[str]]:
 def opset_for(program: Any, usual: int) -> int:
     """Export a 2-D `grid_sample` under its old names, so that any tool builds the file rightly."""
     samples = [node for node in program.graph.nodes if "grid_sampler" in str(node.target)]
-    return 18 if enabled() and {node.meta["val"].ndim for node in samples} == {4} else usual
+    return (
+        18
+        if workarounds_enabled() and {node.meta["val"].ndim for node in samples} == {4}
+        else usual
+    )
 
 
 def _is_pointwise(node: Any, ir: Any) -> bool:

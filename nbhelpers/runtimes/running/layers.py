@@ -11,7 +11,7 @@ import torch
 
 from nbhelpers.measuring.timing import measure
 from nbhelpers.runtimes import libraries
-from nbhelpers.runtimes.inputs import admit_all
+from nbhelpers.runtimes.running.runtime import admit_all
 from nbhelpers.runtimes.running.trt_runner import TrtRunner
 
 

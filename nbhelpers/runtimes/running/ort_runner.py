@@ -14,10 +14,9 @@ from nbhelpers.measuring.proof import Proof
 from nbhelpers.paths import StrPath
 from nbhelpers.runtimes import libraries
 from nbhelpers.runtimes.advice import cure, explain
-from nbhelpers.runtimes.inputs import UNLIMITED, InputSpec, admit_all
 from nbhelpers.runtimes.onnx_file import OnnxFile
 from nbhelpers.runtimes.running.ort_binding import bound
-from nbhelpers.runtimes.running.trt_runner import MAX_GRAPHS
+from nbhelpers.runtimes.running.runtime import MAX_GRAPHS, UNLIMITED, InputSpec, admit_all
 
 GRAPH = {"enable_cuda_graph": "1"}
 PROVIDERS = {
