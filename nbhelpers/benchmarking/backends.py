@@ -205,7 +205,7 @@ def _tensorrt(subject: Subject, variant: Variant) -> Built:
 
     def write(folder: Path) -> dict[str, Any]:
         if kernels.exists():
-            shutil.copyfile(kernels, folder / "kernels.bin")
+            shutil.copyfile(kernels, folder / kernels.name)
         return write_plan(plan, path, folder, variant.lanes)
 
     return Built(fn, write, {"plan_cached": plan.cached, "warnings": runner.warnings})

@@ -65,12 +65,6 @@ def import_torch_tensorrt() -> Any:
     return module
 
 
-def load_standard_libraries() -> None:
-    """Load pip's copy of standard TensorRT, which ONNX Runtime's provider cannot find itself."""
-    with suppress(ImportError, OSError):
-        importlib.import_module("tensorrt_libs")
-
-
 def require_gpu(what: str) -> None:
     if reason := machine.why_no_gpu():
         raise Unavailable(f"{what} needs an NVIDIA GPU, and {reason}. Run: nbhelpers doctor")

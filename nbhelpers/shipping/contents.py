@@ -1,4 +1,4 @@
-"""The files of a saved folder, other than run.py, and what they take over from an earlier save."""
+"""The files of a saved folder, and what they take over from an earlier save."""
 
 import hashlib
 import io
@@ -12,6 +12,7 @@ from typing import Any
 from packaging.utils import canonicalize_name
 
 from nbhelpers import machine
+from nbhelpers.paths import PACKAGE
 from nbhelpers.runtimes import libraries
 from nbhelpers.runtimes.building.plan import Plan
 from nbhelpers.runtimes.onnx_file import OnnxFile
@@ -23,6 +24,19 @@ PACKAGES = {
     "tensorrt": _TENSORRT,
     "torch_tensorrt": (*_TENSORRT, "torch-tensorrt", "torch-tensorrt-rtx"),
 }
+
+
+def copy_code(kind: str, folder: Path) -> None:
+    """Copy run.py and the files that it loads, each whole."""
+    files = {
+        "run.py": "shipping/run.py",
+        "check.py": "measuring/distance.py",
+        "runtime.py": "runtimes/running/runtime.py",
+    }
+    if kind == "onnxruntime":
+        files["ort_session.py"] = "runtimes/running/ort_session.py"
+    for name, source in files.items():
+        shutil.copyfile(PACKAGE / source, folder / name)
 
 
 def write_archive(save: Callable[..., Any], value: Any, path: Path) -> None:

@@ -9,6 +9,7 @@ import errno
 import hashlib
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -21,7 +22,10 @@ from nbhelpers.errors import BadInput
 
 MANIFEST, OLD_SCRIPT, WORK = "saved.json", "run.py.old", ".saving"
 MODEL_FILES = ("model.onnx", "model.plan", "model.plan.json", "model.pt2", "example.pt")
-RESERVED = (MANIFEST, "run.py", "check.py", "report.md", "requirements.txt", *MODEL_FILES)
+CODE = ("run.py", "check.py", "runtime.py", "ort_session.py")
+RESERVED = (MANIFEST, "report.md", "requirements.txt", *CODE, *MODEL_FILES)
+# The compiled kernels that run.py adds, under their name of today and that of earlier releases.
+KERNELS = re.compile(r"[0-9a-f]{32}\.kernels|kernels(-[\dx]*)*\.bin")
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
@@ -102,7 +106,7 @@ def _saved_files(folder: Path) -> set[str]:
     names = {name for name in names if not Path(name).anchor and ".." not in Path(name).parts}
     paths = [folder / name for name in names]
     paths += [inner for path in paths for inner in path.rglob("*")]
-    paths += [*folder.glob("kernels.bin"), *folder.glob("kernels-[0-9]*.bin")]
+    paths += [path for path in folder.iterdir() if KERNELS.fullmatch(path.name)]
     return {path.relative_to(folder).as_posix() for path in paths if path.is_file()}
 
 

@@ -14,7 +14,6 @@ import torch
 
 from nbhelpers.display.reports import report
 from nbhelpers.errors import BadInput, WrongAnswer
-from nbhelpers.measuring import distance
 from nbhelpers.measuring.cases import copied, like
 from nbhelpers.measuring.memory import release_unused
 from nbhelpers.measuring.results import Results, Row, passed
@@ -28,7 +27,6 @@ from nbhelpers.runtimes.running.runtime import InputSpec
 from nbhelpers.shipping import contents
 from nbhelpers.shipping import folder as on_disk
 from nbhelpers.shipping.contents import Facts
-from nbhelpers.shipping.script import script
 
 
 @dataclass
@@ -133,7 +131,7 @@ class Keeper:
         facts: Facts = {"schema": 1, "source": self.source, "inputs": inputs, "outputs": outputs}
         facts |= {"run": how, "expected_outputs": "the reference's"}
         contents.keep_the_way_of_calling(facts, on_disk.read_manifest(self.folder))
-        (staging / "run.py").write_text(script(how["kind"]), encoding="utf-8")
+        contents.copy_code(how["kind"], staging)
         (staging / on_disk.MANIFEST).write_text(json.dumps(facts))
         return facts
 
@@ -180,7 +178,6 @@ class Keeper:
     def _finish(self, row: Row, staging: Path, facts: Facts, shown: Results) -> None:
         earlier, how = on_disk.read_manifest(self.folder), facts["run"]
         facts["versions"] = contents.write_requirements(how["kind"], staging, self.folder, earlier)
-        shutil.copyfile(distance.__file__, staging / "check.py")
         unchecked = [row["checked"]] if row.get("unchecked") else []
         steps = [
             f"Input {name!r} fails at any sizes but multiples of {list(multiples)}."

@@ -4,6 +4,9 @@ import hashlib
 import json
 import runpy
 import shutil
+import subprocess
+import sys
+from functools import partial
 from pathlib import Path
 
 import onnx
@@ -14,6 +17,7 @@ from torch import nn
 
 from nbhelpers import Metric, benchmark, compare
 from nbhelpers.cli.main import main
+from nbhelpers.runtimes.running import runtime
 from nbhelpers.shipping import keep
 
 QUICK = {"device": "cpu", "repetitions": 3, "seconds": 0.01, "backends": []}
@@ -51,7 +55,6 @@ def test_it_runs_by_itself_by_name_and_refuses_misfits(
     turned = dict(reversed(inputs(2, 6).items()))
     row = benchmark(model, turned, shapes=shapes, save=folder, **options).rows[-1]
     assert row.get("saved"), row
-    assert "nbhelpers" not in (folder / "run.py").read_text()
     facts = facts_of(folder)
     assert facts["run"]["cuda_graph"] == row["cuda_graph"] == (device == "cuda")
     assert [(x["name"], x["max"]) for x in facts["inputs"]] == [(n, [4, 12]) for n in shapes]
@@ -64,11 +67,27 @@ def test_it_runs_by_itself_by_name_and_refuses_misfits(
     for args, kwargs, said in [
         (reversed(other.values()), {}, "must be torch.int64"),
         ((), {"ids": other["tokens"], "weights": other["weights"]}, "takes the inputs"),
-        (inputs(5, 9).values(), {}, r"has shape \[5, 9\]"),
+        (inputs(5, 9).values(), {}, r"has shape \(5, 9\)"),
     ]:
         with pytest.raises((TypeError, ValueError), match=said):
             run(*args, **kwargs)
     assert main(["verify", str(folder)]) == 0
+
+
+def test_it_runs_where_the_package_cannot_be_imported(masked):
+    script = "import runpy, sys; sys.modules['nbhelpers'] = None\n"
+    script += "runpy.run_path('run.py', run_name='__main__')"
+    said = subprocess.check_output([sys.executable, "-c", script], cwd=masked, text=True)
+    assert "gives the expected output" in said
+    assert (masked / "runtime.py").read_bytes() == Path(runtime.__file__).read_bytes()
+
+
+def test_a_compiled_model_with_no_cuda_graph_is_saved(tmp_path, last_wins, monkeypatch):
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))  # no C++ build
+    options, x = QUICK | {"backends": ["torch.compile"]}, torch.randn(2, 8)
+    row = benchmark(nn.Tanh(), x, save=tmp_path / "out", **options).rows[-1]
+    assert row.get("saved"), row
+    assert compare(load(tmp_path / "out")(x), x.tanh())
 
 
 @pytest.mark.parametrize(
@@ -161,7 +180,7 @@ def test_sizes_that_the_model_cannot_take_are_listed_and_refused(tmp_path):
     assert any(height != width for height, width in sides)
     run, x = load(folder), torch.randn(1, 1, 36, 52)
     assert compare(run(x), model(x))
-    with pytest.raises(ValueError, match=r"'x' has shape \[1, 1, 50, 50\].*multiple of 4"):
+    with pytest.raises(ValueError, match=r"'x' has shape \(1, 1, 50, 50\).*multiple of 4"):
         run(torch.randn(1, 1, 50, 50))
 
 

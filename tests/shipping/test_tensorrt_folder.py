@@ -1,4 +1,4 @@
-"""`build --save`, and the two TensorRT runtimes, `TrtRunner` and run.py, under the same tests."""
+"""`build --save`, and the two ways into the runtime, `TrtRunner` and run.py, tested alike."""
 
 import json
 import os

@@ -97,11 +97,8 @@ def apply(path: Path, folder: Path) -> tuple[Path, list[str]]:
 def opset_for(program: Any, usual: int) -> int:
     """Export a 2-D `grid_sample` under its old names, so that any tool builds the file rightly."""
     samples = [node for node in program.graph.nodes if "grid_sampler" in str(node.target)]
-    return (
-        18
-        if workarounds_enabled() and {node.meta["val"].ndim for node in samples} == {4}
-        else usual
-    )
+    all_2d = {node.meta["val"].ndim for node in samples} == {4}
+    return 18 if all_2d and workarounds_enabled() else usual
 
 
 def _is_pointwise(node: Any, ir: Any) -> bool:

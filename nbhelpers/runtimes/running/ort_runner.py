@@ -15,7 +15,7 @@ from nbhelpers.paths import StrPath
 from nbhelpers.runtimes import libraries
 from nbhelpers.runtimes.advice import cure, explain
 from nbhelpers.runtimes.onnx_file import OnnxFile
-from nbhelpers.runtimes.running.ort_binding import bound
+from nbhelpers.runtimes.running.ort_session import bound, open_session
 from nbhelpers.runtimes.running.runtime import MAX_GRAPHS, UNLIMITED, InputSpec, admit_all
 
 GRAPH = {"enable_cuda_graph": "1"}
@@ -95,29 +95,17 @@ def _open(model: OnnxFile, provider: str, settings: dict[str, str]) -> tuple[Any
         card["device_id"] = str(torch.cuda.current_device())
         # Errors only: it warns of plugins that it never needs.
         onnxruntime.set_default_logger_severity(3)
-    if provider == "tensorrt":
-        libraries.load_standard_libraries()
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 4
     recurrent = any(node.op_type in ("GRU", "LSTM", "RNN") for node in model.model.graph.node)
     # At its highest level, ONNX Runtime's optimiser crashes the process on such a graph in FP16.
     level = "ORT_ENABLE_EXTENDED" if recurrent and model.precision == "fp16" else "ORT_ENABLE_ALL"
-    options.graph_optimization_level = getattr(onnxruntime.GraphOptimizationLevel, level)
-    # Idle workers that spin would slow whatever is timed next.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    # Without this, 8-bit products saturate on an x86 CPU that lacks VNNI.
-    options.add_session_config_entry("session.x64quantprecision", "1")
     try:
         with contextlib.redirect_stdout(io.StringIO()) as complaints:
-            session = onnxruntime.InferenceSession(
-                model.path, options, providers=[(name, settings | card) for name in wanted]
-            )
+            session = open_session(model.path, dict.fromkeys(wanted, settings | card), level)
     except Exception as error:  # ONNX Runtime's errors share no base class
         wide = cure("float64") if model.precision == "fp64" else ""
         raise BuildFailed(
             f"ONNX Runtime cannot load {model.path.name}. {explain(error)}{wide}"
         ) from error
-    session.disable_fallback()
     if session.get_providers()[0] != wanted[0]:
         raise Unavailable(
             f"{wanted[0]} did not load, and ONNX Runtime would have used "

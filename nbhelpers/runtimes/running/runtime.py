@@ -47,7 +47,7 @@ Run = Callable[..., Any]
 
 @dataclass(frozen=True)
 class InputSpec:
-    """One input's name, type, and smallest and largest shape. `best` is the shape to tune for.
+    """One input's name, type, and smallest and largest shape.
 
     Where its `values` set a shape they have a range too, and it stays in host memory. `axes` names
     the axes, so that one that several inputs share can be checked.
@@ -59,8 +59,14 @@ class InputSpec:
     high: tuple[int, ...]
     values: tuple[tuple[int, ...], tuple[int, ...]] | None = None
     axes: tuple[str, ...] = ()
-    best: tuple[int, ...] = ()
     multiple_of: tuple[int, ...] = ()
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> "InputSpec":
+        """Read an input of saved.json."""
+        low, high, axes, steps = (tuple(stored[k]) for k in ("min", "max", "axes", "multiple_of"))
+        dtype = getattr(torch, stored["dtype"])
+        return cls(stored["name"], dtype, low, high, axes=axes, multiple_of=steps)
 
     def admit(self, value: Any, device: torch.device) -> torch.Tensor:
         """Return `value` as a contiguous tensor of this type on `device`, or say why it is not."""
