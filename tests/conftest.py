@@ -1,4 +1,5 @@
 import os
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,17 @@ settings.load_profile("seeded")
 def isolated(tmp_path, monkeypatch):
     monkeypatch.setenv("NBHELPERS_CACHE", str(tmp_path / "cache"))
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def translations_are_read_once():
+    """`torch.onnx.export` spends most of a second reading ONNX Script's source, every time."""
+    from torch.onnx._internal.exporter import _registration
+
+    with pytest.MonkeyPatch.context() as patch:
+        library = _registration.onnxscript_apis
+        patch.setattr(library, "get_torchlib_ops", cache(library.get_torchlib_ops))
+        yield
 
 
 @pytest.fixture

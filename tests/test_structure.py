@@ -75,9 +75,19 @@ def test_no_modules_import_each_other_in_a_circle(graph):
     assert set(TopologicalSorter(graph).static_order()) >= graph.keys()
 
 
-def test_no_module_imports_tensorrt_by_name_or_a_mock(graph):
+def test_one_module_imports_tensorrt_and_none_a_mock(graph):
+    """A saved folder's run.py has to import it too, and nothing in the package imports that."""
     libraries = {module.partition(".")[0] for modules in graph.values() for module in modules}
-    assert libraries.isdisjoint({"unittest", "tensorrt", "tensorrt_rtx"})
+    assert libraries.isdisjoint({"unittest", "tensorrt", "tensorrt_rtx", "torch_tensorrt"})
+    assert not any("nbhelpers.shipping.run" in modules for modules in graph.values())
+    importers = set()
+    for path in PACKAGE.rglob("*.py"):
+        nodes = list(ast.walk(ast.parse(path.read_bytes())))
+        called = {ast.unparse(n.func).rpartition(".")[2] for n in nodes if isinstance(n, ast.Call)}
+        texts = {node.value for node in nodes if isinstance(node, ast.Constant)}
+        if called & {"import_module", "__import__"} and texts & {"tensorrt", "tensorrt_rtx"}:
+            importers.add(path.relative_to(PACKAGE).as_posix())
+    assert importers == {"runtimes/libraries.py", "shipping/run.py"}
 
 
 @pytest.mark.parametrize("path", sorted(NOTEBOOKS.glob("[0-9]*.ipynb")), ids=lambda path: path.stem)
@@ -112,10 +122,14 @@ def test_released_names_keep_their_arguments():
         if member not in ("", *getattr(value, "__dataclass_fields__", ())):
             value = getattr(value, member)
         if arguments:
-            now = list(inspect.signature(value).parameters)
+            parameters = inspect.signature(value).parameters
+            now = list(parameters)
             ordered = [key for key, positional, _ in arguments if positional and key[0] != "_"]
             assert now[: len(ordered)] == ordered, name
             assert {key for key, *_ in arguments if key[0] != "_"} <= set(now), name
+            named = [p for p in parameters.values() if not p.kind.name.startswith("VAR")]
+            required = {p.name for p in named if p.default is p.empty}
+            assert required <= {key for key, _, needed in arguments if needed}, name
 
 
 def test_released_flags_remain():

@@ -12,59 +12,18 @@ from typing import Any
 import torch
 
 from nbhelpers.benchmarking.subject import Subject
-from nbhelpers.errors import BadInput, BuildFailed, Unavailable
+from nbhelpers.benchmarking.variant import Variant
+from nbhelpers.errors import BuildFailed, Unavailable
 from nbhelpers.measuring.proof import Proof, what_ran
-from nbhelpers.measuring.tensors import DTYPES
 from nbhelpers.progress import quietly
 from nbhelpers.runtimes import libraries
 from nbhelpers.runtimes.baselines import best_torch_compile
 from nbhelpers.runtimes.building.build import build_engine
 from nbhelpers.runtimes.exporting.export import Flat, export_program
 from nbhelpers.runtimes.running.cuda_graph import CudaGraph, Lanes, in_graph
-from nbhelpers.runtimes.running.ort_runner import OrtRunner, has_provider
-from nbhelpers.runtimes.running.self_test import why_missing
+from nbhelpers.runtimes.running.ort_runner import OrtRunner
 from nbhelpers.runtimes.running.trt_runner import TrtRunner
 from nbhelpers.shipping.contents import write_archive, write_onnx, write_plan
-
-# Each back end's name in a table, and the `backend` of its rows.
-BACKENDS = {
-    "eager": ("PyTorch eager", "eager"),
-    "torch.compile": ("torch.compile", "torch.compile"),
-    "onnxruntime": ("ONNX Runtime", "onnxruntime"),
-    "onnxruntime-tensorrt": ("ONNX Runtime's TensorRT provider", "onnxruntime"),
-    "torch-tensorrt": ("Torch-TensorRT", "torch-tensorrt"),
-    "tensorrt": ("ONNX to TensorRT", "tensorrt"),
-}
-
-
-@dataclass(frozen=True)
-class Variant:
-    """A back end and a precision; if it is tuned, the rules applied and the streams used."""
-
-    backend: str
-    precision: str
-    tuned: bool = False
-    rules: tuple[str, ...] = ()
-    lanes: int = 1
-
-    @classmethod
-    def parse(cls, text: str, precision: str | None, device: str) -> "Variant":
-        """Read BACKEND[+tuned][:PRECISION]. TensorRT and torch.compile default to FP16 on a GPU."""
-        name, _, stated = text.partition(":")
-        backend = name.removesuffix("+tuned")
-        half = device == "cuda" and backend not in ("eager", "onnxruntime")
-        precision = stated or precision or ("fp16" if half else "fp32")
-        if backend not in BACKENDS or precision not in DTYPES:
-            raise BadInput(
-                f"There is no back end {text!r} in {precision}. Back ends: {', '.join(BACKENDS)}. "
-                f"Precisions: {', '.join(DTYPES)}."
-            )
-        return cls(backend, precision, name != backend)
-
-    @property
-    def label(self) -> str:
-        tuned = ", rewritten" if self.tuned else ""
-        return f"{BACKENDS[self.backend][0]} {self.precision.upper()}{tuned}"
 
 
 @dataclass
@@ -79,7 +38,7 @@ class Built:
 class _ForOneShape:
     """A function that was made for the timed shapes, and another for the rest of the range."""
 
-    def __init__(self, fast: Any, general: Any, examples: list[torch.Tensor]) -> None:
+    def __init__(self, fast: Any, general: Any, examples: tuple[torch.Tensor, ...]) -> None:
         self.fast, self.general, self.shapes = fast, general, [x.shape for x in examples]
 
     def __call__(self, *inputs: torch.Tensor) -> Any:
@@ -87,21 +46,6 @@ class _ForOneShape:
 
     def what_ran(self, *inputs: Any) -> Proof:
         return what_ran(self.fast, *inputs)
-
-
-def everything(model: torch.nn.Module | Path, device: str, precision: str | None) -> list[str]:
-    """List every back end that this machine can run `model` on."""
-    on_gpu = device == "cuda"
-    names = ["eager", "torch.compile"]
-    if has_provider(device):
-        names += ["onnxruntime"]
-    if on_gpu and why_missing("gpu") is None:
-        if has_provider("tensorrt") and not libraries.is_rtx():
-            names += ["onnxruntime-tensorrt"]
-        names += ["torch-tensorrt", "tensorrt", "tensorrt+tuned", "torch.compile+tuned"]
-    if isinstance(model, Path):
-        return [name for name in names if name.startswith("onnxruntime") or name == "tensorrt"]
-    return [f"{name}:{precision or ('fp16' if on_gpu else 'fp32')}" for name in names]
 
 
 def build(subject: Subject, variant: Variant) -> Built:
@@ -129,26 +73,27 @@ def build(subject: Subject, variant: Variant) -> Built:
 
 def _one_lane(subject: Subject, variant: Variant) -> Subject:
     """Return what each stream runs: the model on half the batch, if there are two streams."""
-    half = subject.halved() if variant.lanes > 1 else None
-    return half or subject
+    return subject.as_module().halved() if variant.lanes > 1 else subject
 
 
 def _pytorch(subject: Subject, variant: Variant) -> Built:
     # Eager FP32 is PyTorch as it comes. Every other row gets the layout that tensor cores like.
     plain = variant == Variant("eager", "fp32") or subject.device == "cpu"
-    lane, inputs = _one_lane(subject, variant), subject.inputs_for(variant.precision)
+    lane = _one_lane(subject, variant).as_module()
+    inputs = subject.inputs_for(variant.precision).call
     form = (variant.precision, variant.rules, not plain)
     fn: Any = Flat(*lane.module(*form))
     how, fields = {"kind": "eager", "cudnn_benchmark": True}, {}
     if variant.backend == "torch.compile":
         eager, fn = fn, best_torch_compile(fn, *inputs, lanes=variant.lanes)
         how = {"kind": "torch_compile", "cudnn_benchmark": getattr(fn, "cudnn_benchmark", True)}
-        if subject.dynamic:
+        if subject.inputs.axes:
             fn = _ForOneShape(fn, eager, inputs)
             fields = {"note": "Compiled for the timed shape alone; other shapes ran eagerly"}
 
     def write(folder: Path) -> dict[str, Any]:
-        program = export_program(*lane.module(*form), lane.shapes)
+        model, given = lane.module(*form)
+        program = export_program(model, given, lane.inputs.shapes)
         program.example_inputs = None  # example.pt has them
         with quietly():
             write_archive(torch.export.save, program, folder / "model.pt2")
@@ -159,8 +104,9 @@ def _pytorch(subject: Subject, variant: Variant) -> Built:
 
 def _torch_tensorrt(subject: Subject, variant: Variant) -> Built:
     torch_tensorrt = libraries.import_torch_tensorrt()
-    inputs = subject.inputs_for(variant.precision)
-    program = export_program(*subject.module(variant.precision, variant.rules), subject.shapes)
+    inputs = subject.inputs_for(variant.precision).call
+    model, given = subject.as_module().module(variant.precision, variant.rules)
+    program = export_program(model, given, subject.inputs.shapes)
     # torch.fx's graph splitter parses the command line, and exits on a flag such as --all.
     command, sys.argv = sys.argv, sys.argv[:1]
     try:
@@ -176,7 +122,7 @@ def _torch_tensorrt(subject: Subject, variant: Variant) -> Built:
             write_archive(partial(torch_tensorrt.save, retrace=False), module, folder / "model.pt2")
         return {"kind": "torch_tensorrt", "library": libraries.import_tensorrt().__name__}
 
-    if subject.dynamic:  # a captured engine must never see another shape
+    if subject.inputs.axes:  # a captured engine must never see another shape
         return Built(_ForOneShape(in_graph(copy.deepcopy(module), *inputs), module, inputs), write)
     return Built(in_graph(module, *inputs), write)
 
@@ -194,9 +140,9 @@ def _onnxruntime(subject: Subject, variant: Variant, provider: str) -> Built:
 
 
 def _tensorrt(subject: Subject, variant: Variant) -> Built:
-    lane, inputs = _one_lane(subject, variant), subject.inputs_for(variant.precision)
+    lane, inputs = _one_lane(subject, variant), subject.inputs_for(variant.precision).call
     path = lane.onnx(variant.precision, variant.rules)
-    plan = build_engine(path, lane.shapes)
+    plan = build_engine(path, lane.inputs.shapes)
     fn: Any = (runner := TrtRunner(plan, cuda_graph=True))
     if variant.lanes > 1:
         fn = CudaGraph(Lanes(runner, [runner.context() for _ in range(variant.lanes)]), *inputs)

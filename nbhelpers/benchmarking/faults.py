@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +29,7 @@ from nbhelpers.runtimes import libraries
 from nbhelpers.runtimes.building.build import build_afresh
 from nbhelpers.runtimes.exporting.calls import Inputs, in_order
 from nbhelpers.runtimes.onnx_file import OnnxFile
-from nbhelpers.runtimes.running.ort_runner import OrtRunner, input_spec
+from nbhelpers.runtimes.running.ort_runner import OrtRunner
 from nbhelpers.runtimes.running.runtime import admit_all, workarounds_enabled
 from nbhelpers.runtimes.running.self_test import why_missing
 from nbhelpers.runtimes.running.trt_runner import TrtRunner
@@ -76,6 +77,7 @@ def find_fault(
     tolerance: float | None = None,
     workarounds: bool = True,
     seconds: float = 280,
+    mismatch: float = 0.0,
 ) -> Fault:
     """Find the fewest nodes on which `backend` disagrees with ONNX Runtime, or fails to build.
 
@@ -89,20 +91,20 @@ def find_fault(
         raise BadInput(f"out must name a new ONNX file, and {out} is the model or a folder.")
     if not callable(backend) and backend not in ("tensorrt", "onnxruntime"):
         raise BadInput(f"backend is 'tensorrt', 'onnxruntime' or a function, not {backend!r}.")
-    specs = [input_spec(value) for value in file.inputs]
-    named = in_order(inputs, [spec.name for spec in specs], f"{file.path.name} takes")
-    given = admit_all(specs, (), named, torch.device("cpu"))
+    named = in_order(inputs, [value.name for value in file.inputs], f"{file.path.name} takes")
+    given = admit_all(file.specs, (), named, torch.device("cpu"))
     cutter = Cutter(file, {name: x.numpy() for name, x in zip(named, given, strict=True)})
     with tempfile.TemporaryDirectory() as folder, libraries.without_internal_errors():
         workarounds = workarounds and workarounds_enabled()
-        search = _Search(cutter, backend, workarounds, tolerance, Path(folder))
+        agrees = partial(compare, tolerance=tolerance, mismatch=mismatch)
+        search = _Search(cutter, backend, workarounds, agrees, Path(folder))
         whole = search.build(tuple(cutter.nodes))
         if not whole.build_error and backend == "tensorrt" and (reason := why_missing("gpu")):
             return Fault("not run", f"It builds, and checking its answers needs a GPU: {reason}.")
         if not whole.build_error and (verdict := search.repeat(whole)) is not None:
             return _save(verdict, whole, cutter, out) if verdict.nodes else verdict
         smallest, finished = search.narrow(whole, ends)
-    detail = (smallest.build_error or repr(smallest.agreement)).rstrip(".") + "."
+    detail = (smallest.build_error or getattr(smallest.agreement, "finding", "")).rstrip(".") + "."
     if not finished:
         detail += " Time ran out, so fewer nodes may do: raise seconds=."
     elif len(smallest.part) > 8 and not smallest.build_error:
@@ -117,7 +119,7 @@ class _Search:
     cutter: Cutter
     backend: Any
     workarounds: bool
-    tolerance: float | None
+    compare: Callable[[Any, Any], Agreement]
     folder: Path
 
     def build(self, part: Part) -> _Probe:
@@ -139,7 +141,7 @@ class _Search:
         runner = TrtRunner(probe.built) if self.backend == "tensorrt" else probe.built
         inputs, probe.built = tensors_in(probe.inputs), None
         outputs = [copied(tensors_in(runner(*copied(inputs)))) for _ in range(calls)]
-        probe.agreement = compare(outputs[0], tensors_in(probe.expected), self.tolerance)
+        probe.agreement = self.compare(outputs[0], tensors_in(probe.expected))
         return outputs
 
     def repeat(self, whole: _Probe) -> Fault | None:
@@ -147,7 +149,7 @@ class _Search:
         outputs, expected = self.run(whole, CALLS), tensors_in(whole.expected)
         if not compare(expected, expected):
             raise BadInput("The reference gives NaN for these inputs, so suspect the precision.")
-        wrong = sum(not compare(output, expected, self.tolerance) for output in outputs)
+        wrong = sum(not self.compare(output, expected) for output in outputs)
         if not wrong:
             return Fault(
                 "does not reproduce",

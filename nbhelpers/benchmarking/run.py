@@ -13,23 +13,25 @@ import torch
 
 from nbhelpers import machine
 from nbhelpers.benchmarking import backends as back_ends
-from nbhelpers.benchmarking import reference as references
 from nbhelpers.benchmarking import tuned
-from nbhelpers.benchmarking.backends import BACKENDS, Built, Variant
+from nbhelpers.benchmarking.backends import Built
 from nbhelpers.benchmarking.subject import Subject
+from nbhelpers.benchmarking.subjects import subject_of
+from nbhelpers.benchmarking.variant import BACKENDS, Variant
 from nbhelpers.errors import BadInput
 from nbhelpers.measuring.memory import gpu_memory_mb, release_unused
 from nbhelpers.measuring.metrics import Score
 from nbhelpers.measuring.results import Results, Row, failed_row, passed, tied
+from nbhelpers.measuring.rows import COMPARABLE
 from nbhelpers.measuring.trial import Trial
 from nbhelpers.paths import StrPath
-from nbhelpers.runtimes import libraries, profiles
+from nbhelpers.runtimes import libraries
 from nbhelpers.runtimes.advice import explain
 from nbhelpers.runtimes.exporting.calls import Inputs
+from nbhelpers.runtimes.inputs import Shapes
 from nbhelpers.shipping.contents import describe_source
 from nbhelpers.shipping.folder import require_replaceable
-from nbhelpers.shipping.keep import Candidate, Keeper
-from nbhelpers.shipping.verify import OWN_REFERENCE
+from nbhelpers.shipping.keep import Candidate
 
 # The best of each of these groups is always timed again in turns, however slow it was.
 CONTENDERS = (("torch.compile",), ("tensorrt", "torch-tensorrt"))
@@ -43,7 +45,7 @@ def benchmark(
     backends: Sequence[str] | None = None,
     precision: str | None = None,
     device: str | None = None,
-    shapes: profiles.Shapes | None = None,
+    shapes: Shapes | None = None,
     repetitions: int | None = None,
     tolerance: float | None = None,
     score: Score | None = None,
@@ -84,27 +86,20 @@ def benchmark(
     results.require_live()
 
     with tempfile.TemporaryDirectory() as scratch, _cudnn_benchmarking():
-        subject = Subject.of(model, inputs, shapes, device, Path(scratch))
-        subject.keep_fp32 = keep_fp32
-        variants = _variants(subject, backends, precision)
-        default = subject.model.name if isinstance(subject.model, Path) else type(model).__name__
+        subject = subject_of(model, inputs, shapes, device, Path(scratch), reference, keep_fp32)
+        variants = list(dict.fromkeys(subject.variants(backends, precision)))
         settings = {"score": score, "tolerance": tolerance, "mismatch": mismatch}
-        trial, outputs = references.trial_for(
-            subject, reference, check_inputs, results, model=name or default, **settings
-        )
+        trial = subject.trial(results, check_inputs, model=name or subject.name, **settings)
         timing = {"seconds": seconds, "repetitions": repetitions}
-        own_reference = isinstance(subject.model, Path) and reference is None
-        race = _Race(subject, trial, timing, search_seconds, exact, own_reference)
+        race = _Race(subject, trial, timing, search_seconds, exact)
         for variant in variants:
             race.enter(variant, variants)
         race.finish()
         if folder:
-            file = subject.model if isinstance(subject.model, Path) else None
             # The commands know more of where the model came from, and leave it in the notes.
-            source = results.notes.get("made_from") or describe_source(name or default, file)
-            caveats = [OWN_REFERENCE] if own_reference else []
-            keeper = Keeper(trial, outputs, folder, source, subject.multiples(), caveats)
-            keeper.keep_fastest(race.tried, results)
+            source = results.notes.get("made_from")
+            source = source or describe_source(name or subject.name, subject.file)
+            subject.keeper(trial, folder, source).keep_fastest(race.tried, results)
     return results
 
 
@@ -141,23 +136,6 @@ def recommend(results: Results, **where: Any) -> str:
     return text + "."
 
 
-def _variants(
-    subject: Subject, names: Sequence[str] | None, precision: str | None
-) -> list[Variant]:
-    if names is None:
-        names = back_ends.everything(subject.model, subject.device, precision)
-    if isinstance(subject.model, Path):
-        variants = [Variant("onnxruntime", subject.precisions(precision)[0])]
-        for name in names:
-            asked = Variant.parse(name, None, subject.device)
-            wanted = name.partition(":")[2] or precision or ("fp16" if subject.keep_fp32 else None)
-            plain = Variant(asked.backend, subject.precisions(wanted)[-1])
-            variants += [plain, replace(plain, tuned=asked.tuned)]
-        return list(dict.fromkeys(variants))
-    parsed = [Variant.parse(name, precision, subject.device) for name in names]
-    return list(dict.fromkeys([Variant("eager", "fp32"), *parsed]))
-
-
 @dataclass
 class _Race:
     """Takes each variant from a build to a row, and holds on only to those that may yet win."""
@@ -167,7 +145,6 @@ class _Race:
     timing: dict[str, Any]
     search_seconds: float
     exact: bool
-    own_reference: bool
     tried: list[Candidate] = field(default_factory=list)
     held: dict[Variant, tuple[Row, Built]] = field(default_factory=dict)
 
@@ -175,27 +152,24 @@ class _Race:
         subject, trial, built = self.subject, self.trial, None
         place = {"scope": "on device", "device": subject.device, **trial.fields}
         backend, inputs = BACKENDS[variant.backend][1], subject.inputs_for(variant.precision)
-        tolerance = references.tolerance_for(subject, variant.precision, trial.tolerance)
+        tolerance, call = subject.tolerance_for(variant.precision, trial.tolerance), inputs.call
         try:
             before, started = self._memory(), time.perf_counter()
             built = self._build(variant)
             fields = {"build_s": time.perf_counter() - started, **built.fields}
             label = fields.pop("label", variant.label)
-            row = trial.row(label, built.fn, *inputs, tolerance=tolerance, **self.timing, **fields)
+            row = trial.row(label, built.fn, *call, tolerance=tolerance, **self.timing, **fields)
             if subject.device == "cuda" and not variant.tuned:
-                row["memory_mb"] = self._memory(lambda: built.fn(*inputs)) - before
-            if self.own_reference and not self.tried:
-                row |= {"error": None, "checked": OWN_REFERENCE, "unchecked": True}
+                row["memory_mb"] = self._memory(lambda: built.fn(*call)) - before
+            if subject.unchecked and not self.tried:
+                row |= {"error": None, "checked": subject.unchecked, "unchecked": True}
         except Exception as error:  # any back end may raise anything; the others still run
             row = failed_row(
                 variant.label, backend, explain(error), precision=variant.precision, **place
             )
         trial.results.add(row)
-        row = trial.results.row(
-            row["label"], **{key: row[key] for key in ("model", "batch", "scope", "device")}
-        )
-        write, specs = built.write if built else None, subject.specs(variant.precision)
-        self.tried.append(Candidate(row, write, inputs, specs, tolerance))
+        row = trial.results.row(row["label"], **{key: row.get(key) for key in COMPARABLE})
+        self.tried.append(Candidate(row, built.write if built else None, inputs, tolerance))
         if built and row["median_ms"]:
             self.held[variant] = row, built
         waiting = [
@@ -207,7 +181,7 @@ class _Race:
         calls = {}
         for variant in self._finalists():
             row, built = self.held[variant]
-            calls[row["label"]] = (built.fn, *self.subject.inputs_for(variant.precision))
+            calls[row["label"]] = (built.fn, *self.subject.inputs_for(variant.precision).call)
         if len(calls) > 1:
             self.trial.race(calls, **self.timing)
         self.held.clear()
@@ -215,10 +189,8 @@ class _Race:
     def _build(self, variant: Variant) -> Built:
         if not variant.tuned:
             return back_ends.build(self.subject, variant)
-        if isinstance(self.subject.model, Path):
-            raise BadInput("+tuned cannot rewrite an ONNX file. Give the PyTorch module instead.")
-        plain = self.held.get(replace(variant, tuned=False))
-        search = tuned.Search(self.subject, self.trial, variant, self.search_seconds, self.exact)
+        subject, plain = self.subject.as_module(), self.held.get(replace(variant, tuned=False))
+        search = tuned.Search(subject, self.trial, variant, self.search_seconds, self.exact)
         return search.run(plain[1] if plain else None)
 
     def _finalists(self) -> list[Variant]:

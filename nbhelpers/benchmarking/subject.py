@@ -1,167 +1,141 @@
-"""The model under test, its inputs, and the forms of it that the back ends start from."""
+"""The model under test, whichever form it came in, and the trial that its variants must pass."""
 
-import itertools
-from collections.abc import Iterator, Mapping, Sequence
+import tempfile
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from nbhelpers.errors import BadInput, BuildFailed
+from nbhelpers.benchmarking.variant import Variant
+from nbhelpers.errors import BadInput
+from nbhelpers.measuring.agreement import compare
 from nbhelpers.measuring.cases import Call
-from nbhelpers.measuring.tensors import DTYPES
-from nbhelpers.runtimes import profiles
-from nbhelpers.runtimes.baselines import cast
-from nbhelpers.runtimes.exporting import calls, sizes, tracing
-from nbhelpers.runtimes.exporting.export import export_onnx
-from nbhelpers.runtimes.exporting.quantize import onnx_to_fp16
-from nbhelpers.runtimes.onnx_file import OnnxFile
-from nbhelpers.runtimes.running.ort_runner import OrtRunner
-from nbhelpers.runtimes.running.runtime import InputSpec, admit_all
-from nbhelpers.tuning.rules import Graph, apply_rules
+from nbhelpers.measuring.results import Results
+from nbhelpers.measuring.trial import Trial
+from nbhelpers.runtimes.advice import explain
+from nbhelpers.runtimes.exporting import calls, sizes
+from nbhelpers.runtimes.inputs import ModelInputs
+from nbhelpers.runtimes.running.runtime import admit_all
+from nbhelpers.shipping.keep import Keeper
 
-_FOLDERS = itertools.count()
+
+class Reference(NamedTuple):
+    """What gives the right answers. `expected` replaces its first, and `caveat` says so."""
+
+    fn: Callable[..., Any]
+    outputs: list[str]
+    params: int
+    macs: int | None
+    expected: Any = None
+    caveat: str = ""
 
 
 @dataclass
-class Subject:
-    """A module or an ONNX file, with its arguments by name, on the device that it is to run on."""
+class Subject(ABC):
+    """A model, and its inputs on the device that it is to run on."""
 
-    model: torch.nn.Module | Path
-    arguments: dict[str, Any]
-    by_keyword: bool
-    shapes: profiles.Ranges
+    name: str
+    inputs: ModelInputs
     device: str
     scratch: Path
-    keep_fp32: Sequence[str] = ()
-    file_name: str = "model.onnx"
-    _made: dict[Any, Any] = field(default_factory=dict)
+    file: Path | None = field(default=None, kw_only=True)  # the user's
+    unchecked: str = field(default="", kw_only=True)  # why its first variant proves nothing
+    _made: dict[Any, Any] = field(default_factory=dict, init=False)
 
-    @classmethod
-    def of(
-        cls, model: Any, inputs: Any, shapes: profiles.Shapes | None, device: str, scratch: Path
-    ) -> "Subject":
-        model, ranges = tracing.runnable(model), profiles.as_ranges(shapes)
-        if isinstance(model, torch.nn.Module):
-            named, tensors = calls.arguments(model, inputs), calls.name_inputs(model, inputs)
-        elif isinstance(model, str | Path):
-            file = OnnxFile(model)
-            model, names = file.path, [value.name for value in file.inputs]
-            named = tensors = calls.in_order(inputs, names, f"{model.name} takes")
-            ranges = {name: [list(x.shape)] * 3 for name, x in named.items()} | ranges
-        else:
-            kind = type(model).__name__
-            raise BadInput(f"The model must be an nn.Module or an ONNX file, not {kind}.")
-        if unknown := [name for name in ranges if name not in tensors]:
-            raise BadInput(f"shapes names {unknown[0]!r}, but the inputs are {list(tensors)}.")
-        named |= {
-            name: x.detach().to(device, copy=True).contiguous() for name, x in tensors.items()
-        }
-        return cls(model, named, isinstance(inputs, Mapping), ranges, device, scratch)
+    @abstractmethod
+    def variants(self, names: Sequence[str] | None, precision: str | None) -> list[Variant]:
+        """Return the reference's variant, and then those that are named or else all that run."""
 
-    @property
-    def inputs(self) -> dict[str, torch.Tensor]:
-        return {name: x for name, x in self.arguments.items() if torch.is_tensor(x)}
+    @abstractmethod
+    def precision_for(self, wanted: str | None) -> str:
+        """Return the precision that is wanted, or the model's own."""
 
-    @property
-    def dynamic(self) -> bool:
-        return bool(sizes.dynamic_axes(self.shapes))
+    @abstractmethod
+    def inputs_for(self, precision: str) -> ModelInputs:
+        """Return the inputs in the types that this precision takes."""
 
-    def precisions(self, wanted: str | None) -> list[str]:
-        """Return the model's own precision and, if it is another, the one that is wanted."""
-        own = OnnxFile(self.model).precision if isinstance(self.model, Path) else "fp32"
-        converts = wanted in (None, own) or (own, wanted) == ("fp32", "fp16")
-        if isinstance(self.model, Path) and not converts:
-            raise BadInput(f"This ONNX file is in {own}, and only fp32 converts, to fp16 alone.")
-        return list(dict.fromkeys([own, wanted or own]))
+    @abstractmethod
+    def tolerance_for(self, precision: str, given: float | None) -> float | None:
+        """Return a variant's limit, or None where the type of each output is to set it."""
 
-    def inputs_for(self, precision: str) -> list[torch.Tensor]:
-        dtype = DTYPES[precision] if isinstance(self.model, torch.nn.Module) else None
-        return [  # copies, since a model may change its input
-            x.to(dtype if x.is_floating_point() else None, copy=True) for x in self.inputs.values()
-        ]
+    @abstractmethod
+    def as_module(self) -> Any:
+        """Return this as a `ModuleSubject`, for what only PyTorch can do."""
 
-    def specs(self, precision: str) -> list[InputSpec]:
-        specs = []
-        for name, x in zip(self.inputs, self.inputs_for(precision), strict=True):
-            low, _, high = self.shapes.get(name, [x.shape] * 3)
-            specs.append(InputSpec(name, x.dtype, tuple(low), tuple(high)))
-        return specs
+    @abstractmethod
+    def _reference(self) -> Reference: ...
 
-    def another_call(self, given: Any, name: str) -> Call:
-        """Return the tensors of a further call, in the order and the types of the first."""
-        tensors = calls.in_order(given, list(self.inputs), f"{name} must have")
+    @abstractmethod
+    def _write_onnx(self, path: Path, precision: str, rules: Sequence[str]) -> Path: ...
+
+    def onnx(self, precision: str, rules: Sequence[str] = (), name: str = "model.onnx") -> Path:
+        """Return the model as an ONNX file, in this precision and with these rules."""
+        if (key := (precision, *rules)) not in self._made:
+            path = Path(tempfile.mkdtemp(dir=self.scratch), name)
+            self._made[key] = self._write_onnx(path, precision, rules)
+        return self._made[key]
+
+    @cached_property
+    def reference(self) -> Reference:
+        return self._reference()
+
+    def trial(self, results: Results, check_inputs: Sequence[Any], **settings: Any) -> Trial:
+        """Return a trial on the inputs, on `check_inputs`, and across the ranges."""
+        call = self.inputs_for("fp32").call
+        batch = len(call[0]) if call[0].ndim else 1
         try:
-            return tuple(admit_all(self.specs("fp32"), (), tensors, torch.device(self.device)))
+            fn, _, params, macs, expected, caveat = self.reference
+            settings |= {"batch": batch, "params": params, "macs": macs and macs // batch}
+            trial = Trial(results, fn, *call, expected=expected, **settings)
+            trial.input_names, trial.caveat = list(self.inputs.examples), caveat
+            trial.cases()
+        except Exception as error:  # the user's own code, which may raise anything
+            shapes = {name: tuple(x.shape) for name, x in self.inputs.examples.items()}
+            raise BadInput(
+                f"The model does not run on inputs {shapes}. {explain(error)}"
+            ) from error
+        for number, given in enumerate(check_inputs, 1):
+            call = self._admit(given, name := f"check input {number}")
+            try:
+                trial.also(name, call)
+            except Exception as error:
+                raise BadInput(f"The model does not run on {name}. {explain(error)}") from error
+        self.inputs = replace(self.inputs, multiples=sizes.multiples(fn, self.inputs_for("fp32")))
+        across = self.inputs_for("fp32").across_the_range()
+        if left_out := [name for name, call in across if not _add(trial, name, call)]:
+            trial.caveat += f"; NOT at {', '.join(left_out)}, where the reference fails"
+        return trial
+
+    def keeper(self, trial: Trial, folder: Path, source: dict[str, Any]) -> Keeper:
+        names = self.reference.outputs
+        numbered = ["output"] if len(names) == 1 else [f"output_{n}" for n in range(len(names))]
+        outputs = [name or number for name, number in zip(names, numbered, strict=True)]
+        return Keeper(trial, outputs, folder, source, self.unchecked)
+
+    def _admit(self, given: Any, name: str) -> Call:
+        """Return the tensors of a further call, in the order and the types of the first."""
+        tensors = calls.in_order(given, list(self.inputs.examples), f"{name} must have")
+        specs = self.inputs_for("fp32").specs
+        try:
+            return tuple(admit_all(specs, (), tensors, torch.device(self.device)))
         except BadInput as error:
             raise BadInput(f"{name} does not fit the inputs and `shapes`. {error}") from None
 
-    def multiples(self) -> dict[str, list[int]]:
-        """Return what each axis must be a multiple of, for the inputs that have such a rule."""
-        if "multiples" not in self._made:
-            steps: sizes.Sizes = {}
-            if self.dynamic:
-                examples = dict(zip(self.inputs, self.inputs_for("fp32"), strict=True))
-                with suppress(BuildFailed):  # a file that ONNX Runtime cannot load
-                    if isinstance(self.model, Path):
-                        model: Any = OrtRunner(self.model)
-                    else:
-                        model = calls.Flat(*self.module("fp32"))
-                    steps = sizes.multiples(model, examples, self.shapes)
-            self._made["multiples"] = {
-                name: [steps.get((name, axis), 1) for axis in range(len(self.shapes[name][0]))]
-                for name, _ in steps
-            }
-        return self._made["multiples"]
 
-    def across_the_range(self) -> Iterator[tuple[str, Call]]:
-        """Yield the inputs at min, opt, max, an odd size and unequal sides, in sizes that fit."""
-        examples = dict(zip(self.inputs, self.inputs_for("fp32"), strict=True))
-        seen = [[x.shape for x in examples.values()]]
-        for label, picked in sizes.spread(self.shapes, self.multiples()).items():
-            call = sizes.at_sizes(examples, picked)
-            if (shapes := [x.shape for x in call]) not in seen:
-                seen.append(shapes)
-                yield f"{label} ({'x'.join(map(str, shapes[0]))})", call
-
-    def halved(self) -> "Subject | None":
-        """Return the same model on half the batch; None if its batch is not fixed and even."""
-        batch, *others = {len(x) if x.ndim else 1 for x in self.inputs.values()}
-        if others or batch % 2 or self.dynamic or isinstance(self.model, Path):
-            return None
-        half = self.arguments | {name: x[: batch // 2] for name, x in self.inputs.items()}
-        return self._made.setdefault("half", replace(self, arguments=half, shapes={}, _made={}))
-
-    def graph(self, precision: str) -> Graph:
-        if ("graph", precision) not in self._made:
-            self._made["graph", precision] = Graph(*self.module(precision), self.shapes)
-        return self._made["graph", precision]
-
-    def module(
-        self, precision: str, rules: Sequence[str] = (), channels_last: bool = False
-    ) -> tuple[Any, Any]:
-        """Return a copy of the module in this precision, with these rules, and its arguments."""
-        if isinstance(self.model, Path):
-            raise BadInput("This back end needs a PyTorch module, and the model is an ONNX file.")
-        inputs, dtype = self.inputs_for(precision), DTYPES[precision]
-        if rules:
-            model, _ = apply_rules(self.graph(precision), rules)
-            return cast(model, None, channels_last), inputs
-        given = self.arguments | dict(zip(self.inputs, inputs, strict=True))
-        model = cast(self.model, dtype, channels_last, self.device)
-        return model, given if self.by_keyword else list(given.values())
-
-    def onnx(self, precision: str, rules: Sequence[str] = ()) -> Path:
-        if (key := ("onnx", precision, *rules)) not in self._made:
-            path = self.scratch / str(next(_FOLDERS)) / self.file_name
-            if not isinstance(self.model, Path):
-                # A trial checks the result, but only the export knows which sizes are in doubt.
-                export_onnx(*self.module(precision, rules), path, self.shapes, check=self.dynamic)
-            elif OnnxFile(self.model).precision == precision:
-                path = self.model
-            else:
-                onnx_to_fp16(self.model, path, self.keep_fp32)
-            self._made[key] = path
-        return self._made[key]
+def _add(trial: Trial, name: str, call: Call) -> bool:
+    """Add a case that was cut or repeated from real inputs, unless the reference refuses it."""
+    try:
+        trial.also(name, call)
+    except Exception:  # the user's own code
+        return False
+    answer = trial.further[-1].expected
+    with suppress(BadInput):  # an empty answer
+        if compare(answer, answer):  # NaN is unlike itself
+            return True
+    trial.further.pop()
+    return False

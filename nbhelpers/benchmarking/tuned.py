@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from nbhelpers import machine
-from nbhelpers.benchmarking.backends import Built, Variant, build
-from nbhelpers.benchmarking.subject import Subject
+from nbhelpers.benchmarking.backends import Built, build
+from nbhelpers.benchmarking.subjects import ModuleSubject
+from nbhelpers.benchmarking.variant import Variant
 from nbhelpers.measuring.memory import release_unused
 from nbhelpers.measuring.timing import interleave
 from nbhelpers.measuring.trial import Trial
@@ -24,7 +25,7 @@ SECONDS = 240.0
 class Search:
     """The search for one back end. `seconds` sets its number of tries, alike for every one."""
 
-    subject: Subject
+    subject: ModuleSubject
     trial: Trial
     variant: Variant
     seconds: float
@@ -33,7 +34,7 @@ class Search:
     def run(self, plain: Built | None) -> Built:
         """Return the best form found. `plain` is the untuned one, if that is built already."""
         started, backend = time.perf_counter(), self.variant.backend
-        self.inputs = self.subject.inputs_for(self.variant.precision)
+        self.inputs = self.subject.inputs_for(self.variant.precision).call
         self.graph = self.subject.graph(self.variant.precision)
         names = [name for name in matching(self.graph) if not (self.exact and name in INEXACT)]
         has_streams = backend in ("tensorrt", "torch.compile") and self.subject.device == "cuda"
@@ -76,6 +77,6 @@ class Search:
     def _decision_file(self, names: list[str], tries: int) -> Path:
         module = self.graph.module
         sizes = [tuple(x.shape) for x in (*self.inputs, *module.parameters())]
-        model = [module.code, str(module), sizes, self.subject.shapes, self.subject.device]
+        model = [module.code, str(module), sizes, self.subject.inputs.shapes, self.subject.device]
         recipe = repr([model, self.variant, names, list(RULES), tries, machine.describe()])
         return cache_folder("tuning", f"{hashlib.sha256(recipe.encode()).hexdigest()[:32]}.json")

@@ -76,8 +76,8 @@ def _bench(args: argparse.Namespace) -> int:
     notes: dict[str, Any] = {"source": chosen.source, "made_from": made_from(chosen, args)}
     results = _Journal(notes=notes, echo=True)
     results.args, problems, saved = args, [], []
-    same = ("precision", "device", "repetitions", "tolerance", "search_seconds", "exact")
-    options: Any = {name: getattr(args, name) for name in same}
+    same = "precision device repetitions tolerance mismatch search_seconds exact"
+    options: Any = {name: getattr(args, name) for name in same.split()}
     options |= {"keep_fp32": args.keep_fp32 or (), "score": images.score if images else None}
     for batch in batches:
         done = len(results.rows)

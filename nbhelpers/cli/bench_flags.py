@@ -2,6 +2,7 @@
 
 import argparse
 import shlex
+from collections.abc import Mapping
 from typing import Any
 
 from nbhelpers.cli import model_flags
@@ -63,7 +64,7 @@ def _add_own(parser: argparse.ArgumentParser) -> None:
     flag("--layer-norm", action="store_true", help="block: normalise before each half")
 
 
-def fault_command(args: argparse.Namespace, row: dict[str, Any]) -> str:
+def fault_command(args: argparse.Namespace, row: Mapping[str, Any]) -> str:
     """Return the `find-fault` command for a row: the same command line, less `bench`'s flags."""
     if not model_flags.kind(args):
         return "nbhelpers.find_fault, on the model's ONNX file"

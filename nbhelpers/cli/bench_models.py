@@ -19,10 +19,10 @@ from nbhelpers.measuring.cases import resized
 from nbhelpers.measuring.tensors import tensors_in
 from nbhelpers.paths import existing_file
 from nbhelpers.progress import quietly
-from nbhelpers.runtimes import profiles
 from nbhelpers.runtimes.exporting import calls, tracing
+from nbhelpers.runtimes.inputs import Shapes, as_ranges, follow
 from nbhelpers.runtimes.onnx_file import OnnxFile
-from nbhelpers.runtimes.running.ort_runner import OrtRunner, input_spec
+from nbhelpers.runtimes.running.ort_runner import OrtRunner
 from nbhelpers.shipping.contents import Facts, describe_source
 from nbhelpers.tensor_files import load_weights, read_tensors
 from nbhelpers.vision.small import TransformerBlock, small_cnn
@@ -42,7 +42,7 @@ def choose(args: argparse.Namespace) -> Chosen:
     make = chosen.inputs
     if args.range:
         shapes = {name: x.shape for name, x in chosen.named(make(None)).items()}
-        chosen.ranges = profiles.follow(chosen.ranges, shapes)
+        chosen.ranges = follow(chosen.ranges, shapes)
     if chosen.ranges and not (args.inputs or args.input_shape):
         chosen.inputs = lambda batch: chosen.at_opt(make(batch), batch)
     made_up = not args.inputs and (kind in ("onnx", "factory") or args.input_shape)
@@ -170,7 +170,7 @@ def _program(args: argparse.Namespace, side: int) -> Chosen:
 def _onnx(args: argparse.Namespace, side: int) -> Chosen:
     file = OnnxFile(args.onnx_model or args.model or args.file)
     ranges = dict(args.range or ()) or _stored_ranges(args, file)
-    specs = [input_spec(value) for value in file.inputs]
+    specs = file.specs
     stated = args.input_shape or [(None, None)] * len(specs)
     if len(stated) != len(specs):
         raise BadInput(f"Give --input-shape once for each of {[spec.name for spec in specs]}.")
@@ -193,9 +193,9 @@ def _onnx(args: argparse.Namespace, side: int) -> Chosen:
     return Chosen(file.path.name, source, file.path, inputs, ranges=ranges)
 
 
-def _stored_ranges(args: argparse.Namespace, file: OnnxFile) -> profiles.Ranges:
+def _stored_ranges(args: argparse.Namespace, file: OnnxFile) -> Shapes:
     """Return the ranges that `export` left in the file, but for the sizes that flags state."""
-    ranges, asked = profiles.stored(file.model), model_flags.batches(args)
+    ranges, asked = as_ranges(file.shapes), model_flags.batches(args)
     batches = args.batch_range or (args.batch_size and [min(asked), asked[0], max(asked)])
     stated = dict(zip((v.name for v in file.inputs), args.input_shape or (), strict=False))
     for name, shapes in ranges.items():

@@ -15,8 +15,8 @@ from nbhelpers.errors import BadInput
 from nbhelpers.measuring.cases import resized
 from nbhelpers.measuring.tensors import tensors_in
 from nbhelpers.runtimes.exporting import calls
+from nbhelpers.runtimes.inputs import Shapes
 from nbhelpers.runtimes.onnx_file import OnnxFile
-from nbhelpers.runtimes.profiles import Ranges
 
 MAX_VALUES = 2**31 - 1  # in one input; TensorRT indexes a tensor with 32 bits
 COPIES = 8  # at least this many of a model's or an input's values are held at once
@@ -32,7 +32,7 @@ class Chosen:
     inputs: Callable[[int | None], Any]
     transform: Any = None
     further: list[Any] = field(default_factory=list)
-    ranges: Ranges = field(default_factory=dict)
+    ranges: Shapes = field(default_factory=dict)
     batch_range: list[int] | None = None
     reference: Any = None  # of an ONNX file: something to call, or the outputs that it must give
 
@@ -41,14 +41,14 @@ class Chosen:
             return calls.in_order(inputs, [v.name for v in OnnxFile(self.model).inputs], "It takes")
         return calls.name_inputs(self.model, inputs)
 
-    def shapes(self, inputs: Any) -> Ranges:
+    def shapes(self, inputs: Any) -> Shapes:
         found = dict(self.ranges)
         if self.batch_range:
             for name, x in self.named(inputs).items():
                 if x.ndim and name not in found:
                     found[name] = [[batch, *x.shape[1:]] for batch in self.batch_range]
         for *_, largest in found.values():
-            require_room(largest)
+            require_room(list(largest))
         return found
 
     def further_calls(self, inputs: Any) -> list[Any]:

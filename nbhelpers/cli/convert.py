@@ -10,12 +10,10 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from nbhelpers.benchmarking import faults
-from nbhelpers.benchmarking.backends import Variant
-from nbhelpers.benchmarking.reference import tolerance_for, trial_for
 from nbhelpers.benchmarking.subject import Subject
+from nbhelpers.benchmarking.subjects import subject_of
+from nbhelpers.benchmarking.variant import Variant
 from nbhelpers.cli import model_flags
 from nbhelpers.cli.bench_models import choose, made_from
 from nbhelpers.cli.chosen import Chosen
@@ -27,13 +25,12 @@ from nbhelpers.paths import is_stream, write_whole
 from nbhelpers.runtimes.building.build import build_engine
 from nbhelpers.runtimes.building.plan import Plan
 from nbhelpers.runtimes.onnx_file import OnnxFile
-from nbhelpers.runtimes.running.ort_runner import OrtRunner, input_spec
+from nbhelpers.runtimes.running.ort_runner import OrtRunner
 from nbhelpers.runtimes.running.self_test import why_missing
 from nbhelpers.runtimes.running.trt_runner import TrtRunner
 from nbhelpers.shipping.contents import write_plan
 from nbhelpers.shipping.folder import RESERVED, require_replaceable
-from nbhelpers.shipping.keep import Candidate, Keeper
-from nbhelpers.shipping.verify import OWN_REFERENCE
+from nbhelpers.shipping.keep import Candidate
 from nbhelpers.tuning.rules import RULES
 
 NOT_RUN = (
@@ -51,42 +48,36 @@ class _Job:
     subject: Subject
     precision: str
     path: Path
-    excused: list[str] = field(default_factory=list)  # by the last check
+    outcome: Row = field(default_factory=Row)  # of the last check
 
     @property
     def tolerance(self) -> float | None:
-        return tolerance_for(self.subject, self.precision, self.args.tolerance)
+        return self.subject.tolerance_for(self.precision, self.args.tolerance)
 
     @cached_property
-    def trial_and_outputs(self) -> tuple[Trial, list[str]]:
-        reference = self.chosen.reference_at(model_flags.batches(self.args)[0])
-        further = self.chosen.further_calls(self.subject.inputs)
-        return trial_for(self.subject, reference, further, Results(), tolerance=self.tolerance)
+    def trial(self) -> Trial:
+        further = self.chosen.further_calls(self.subject.inputs.examples)
+        limits = {"tolerance": self.tolerance, "mismatch": self.args.mismatch}
+        return self.subject.trial(Results(), further, **limits)
 
     def build(self) -> Plan:
         workarounds = not self.args.no_workarounds
-        return build_engine(self.path, self.subject.shapes, workarounds=workarounds)
+        return build_engine(self.path, self.subject.inputs.shapes, workarounds=workarounds)
 
     def judge(self, runner: OrtRunner | TrtRunner) -> Row:
-        with torch.no_grad():
-            return self.trial_and_outputs[0].judge(runner, *self.subject.inputs_for(self.precision))
+        return self.trial.judge(runner, *self.subject.inputs_for(self.precision).call)
 
     def check(self, runner: OrtRunner | TrtRunner) -> None:
         """Raise an error unless the runner agrees with the reference."""
-        own_reference = isinstance(self.subject.model, Path) and not self.args.reference
-        if own_reference and isinstance(runner, OrtRunner) and self.path == self.subject.model:
-            print(f"{OWN_REFERENCE}.")
-            return
         try:
-            outcome = self.judge(runner)
+            self.outcome = outcome = self.judge(runner)
         except BadInput as error:
-            if not own_reference:
+            if not self.subject.unchecked:
                 raise
             print(f"NOT CHECKED, for want of a reference. {error}")
             return
         if outcome["reason"]:
             raise WrongAnswer(f"Nothing was written. {runner.what_ran()}: {outcome['reason']}")
-        self.excused = outcome["excused"]
         size = "" if outcome["error"] is None else f", with error {outcome['error']:.1e}"
         print(f"Ran {runner.what_ran()}{size}. Checked on {outcome['checked']}.")
 
@@ -97,6 +88,9 @@ class _Job:
             if must_load:
                 raise
             print(f"NOT CHECKED. {error}")
+            return
+        if self.subject.unchecked and self.path == self.subject.file:
+            print(f"{self.subject.unchecked}.")
         else:
             self.check(runner)
 
@@ -107,7 +101,7 @@ def export(args: argparse.Namespace) -> int:
         for weights in OnnxFile(job.path).weight_files:
             write_whole(args.out.parent / weights.name, weights.read_bytes())
         write_whole(args.out, job.path.read_bytes())
-    inputs = ", ".join(f"{spec.name} {spec.allowed}" for spec in job.subject.specs(job.precision))
+    inputs = ", ".join(f"{spec.name} {spec.allowed}" for spec in job.subject.inputs.specs)
     print(f"Wrote {args.out}, in {job.precision}. Inputs: {inputs}")
     return 0
 
@@ -119,7 +113,7 @@ def build(args: argparse.Namespace) -> int:
             raise BadInput(f"--save writes {args.out} itself. Leave --out out.")
     with _job(args) as job:
         stated = job.chosen.ranges or model_flags.given(args, "batch_size", "batch_range", "inputs")
-        for spec in map(input_spec, OnnxFile(job.path).inputs):
+        for spec in OnnxFile(job.path).specs:
             if spec.low[:1] != spec.high[:1] and not stated:
                 raise BadInput(
                     f"Input {spec.name!r} has the dynamic shape {spec.allowed}. Give its sizes, "
@@ -142,18 +136,15 @@ def build(args: argparse.Namespace) -> int:
 
 
 def _save(job: _Job, plan: Plan, has_run: bool) -> None:
-    (trial, outputs), subject, precision = job.trial_and_outputs, job.subject, job.precision
-    caveats = [] if has_run else [NOT_RUN]
-    if isinstance(subject.model, Path) and not job.args.reference:
-        caveats.append(OWN_REFERENCE)
+    source, precision = made_from(job.chosen, job.args), job.precision
+    keeper = job.subject.keeper(job.trial, job.args.save, source)
+    keeper.caveats += [] if has_run else [NOT_RUN]
     label, reason = Variant("tensorrt", precision).label, "nbhelpers build times nothing"
-    row = failed_row(label, "tensorrt", reason, precision=precision, model=job.chosen.name)
-    row |= trial.fields | {"status": "not timed", "device": "cuda", "cuda_graph": True}
-    inputs, specs = subject.inputs_for(precision), subject.specs(precision)
-    candidate = Candidate(row, partial(write_plan, plan, job.path), inputs, specs, job.tolerance)
-    source = made_from(job.chosen, job.args)
-    keeper = Keeper(trial, outputs, job.args.save, source, subject.multiples(), caveats)
-    keeper.keep_untimed(candidate, job.excused)
+    fields = job.trial.fields | {"precision": precision, "model": job.chosen.name}
+    row = failed_row(label, "tensorrt", reason, device="cuda", cuda_graph=True, **fields)
+    row["status"], inputs = "not timed", job.subject.inputs_for(precision)
+    candidate = Candidate(row, partial(write_plan, plan, job.path), inputs, job.tolerance)
+    keeper.keep_untimed(candidate, job.outcome.get("excused", []))
 
 
 def find_fault(args: argparse.Namespace) -> int:
@@ -162,10 +153,11 @@ def find_fault(args: argparse.Namespace) -> int:
     if args.rules and (model_flags.kind(args) == "onnx" or set(args.rules) - RULES.keys()):
         raise BadInput(f"--rules is for a PyTorch model, and takes any of {list(RULES)}.")
     with _job(args) as job:
-        inputs = tuple(job.subject.inputs_for(job.precision))
+        inputs = job.subject.inputs_for(job.precision).call
         if not why_missing("gpu"):
             inputs = _failing_call(job, inputs)
         options: Any = {"tolerance": job.tolerance, "workarounds": not args.no_workarounds}
+        options["mismatch"] = args.mismatch
         print(faults.find_fault(job.path, inputs, out=args.out, **options))
     return 0
 
@@ -178,7 +170,7 @@ def _failing_call(job: _Job, timed: Call) -> Call:
         print(f"The whole model fails: {error}")
         return timed
     print(f"The whole model, across its ranges: {outcome['reason'] or 'it passes'}.")
-    cases = {case.name: case for case in job.trial_and_outputs[0].cases()}
+    cases = {case.name: case for case in job.trial.cases()}
     return like(cases[outcome["worst_call"]].inputs, timed) if outcome["reason"] else timed
 
 
@@ -193,12 +185,11 @@ def _job(args: argparse.Namespace) -> Iterator[_Job]:
             raise BadInput(f"{args.out} is what this command reads. Write to another file.")
     chosen = choose(args)
     print(f"Model: {chosen.source}")
-    inputs = chosen.inputs(model_flags.batches(args)[0])
+    inputs = chosen.inputs(batch := model_flags.batches(args)[0])
     with tempfile.TemporaryDirectory() as folder:
-        subject = Subject.of(chosen.model, inputs, chosen.shapes(inputs), "cpu", Path(folder))
-        subject.keep_fp32 = args.keep_fp32 or ()
-        precision = subject.precisions(args.precision)[-1]
-        if args.out:
-            subject.file_name = args.out.with_suffix(".onnx").name
-        path = subject.onnx(precision, getattr(args, "rules", None) or ())
+        settings = "cpu", Path(folder), chosen.reference_at(batch), args.keep_fp32 or ()
+        subject = subject_of(chosen.model, inputs, chosen.shapes(inputs), *settings)
+        precision = subject.precision_for(args.precision)
+        name = args.out.with_suffix(".onnx").name if args.out else "model.onnx"
+        path = subject.onnx(precision, getattr(args, "rules", None) or (), name)
         yield _Job(args, chosen, subject, precision, path)

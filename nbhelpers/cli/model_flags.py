@@ -73,6 +73,8 @@ def add(parser: argparse.ArgumentParser) -> None:
         "--weights, or a file of its outputs for --inputs",
     )
     flag("--tolerance", type=amount, metavar="X", help="the error allowed (by precision)")
+    unequal = "the share of integers, such as labels, that may differ (0)"
+    flag("--mismatch", type=amount, default=0.0, metavar="SHARE", help=unequal)
 
     flag = parser.add_argument_group("its inputs").add_argument
     flag("--batch-size", type=sizes, nargs="+", metavar="N", help="bench takes several: 1,8 (1)")
@@ -144,6 +146,7 @@ def conflict(args: argparse.Namespace) -> str | None:
         ),
         (single and len(batches(args)) > 1, "--batch-size: give one, or a --batch-range"),
         (any(not low <= (n or low) <= high for n in batches(args)), "--batch-size is out of range"),
+        (args.mismatch > 1, "--mismatch is a share, from 0 to 1"),
         (args.input_shape and source in ("zoo", None), "--input-shape: only for your own model"),
         (source == "outputs", "--model names the architecture; give its checkpoint as --weights"),
         (args.reference and source != "onnx", "--reference: only for an ONNX file"),

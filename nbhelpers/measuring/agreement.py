@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from numbers import Number
 from typing import Any, Self
 
@@ -55,7 +55,7 @@ def compare(
     parts = []
     for path, verdict in _walk(actual, expected, "", tolerance, mismatch):
         where = f"{verdict.where} {'of' if verdict.where else 'in'} output {path}".strip()
-        parts.append(Agreement(**asdict(verdict) | ({"where": where} if path else {})))
+        parts.append(Agreement(**vars(replace(verdict, where=where) if path else verdict)))
     worst = max(parts, key=lambda part: part.severity)
     largest = max(part.max_abs_error for part in parts)
     return replace(worst, max_abs_error=largest, tiny=any(part.tiny for part in parts))

@@ -4,7 +4,6 @@ import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from numbers import Real
 from typing import Any
 
 import torch
@@ -71,7 +70,7 @@ def weigh(
     for name, value in scores.items():
         column = f"{name} score" if name in Row.__annotations__ else name
         fields[column] = value
-        if not isinstance(value, Real) or name == "images":
+        if not isinstance(value, int | float) or name == "images":
             continue
         fields["metrics"].append(column)
         base, sign = baseline.get(name, math.nan), _judged_direction(score, name)

@@ -17,7 +17,7 @@ class Row(TypedDict, total=False):
     scope: str
     device: str
     status: Literal["ok", "wrong", "failed", "not timed"]
-    reason: str | None
+    reason: Any  # None for a row that passed
     note: str
     median_ms: Any  # None for a row that did not run
     spread: float
@@ -43,6 +43,7 @@ class Row(TypedDict, total=False):
     engines: int
     cuda_graph: bool
     rules: list[str]
+    steps: list[dict[str, Any]]
     saved: bool
     saved_ms: float
     save_error: str

@@ -144,8 +144,8 @@ class Trial:
         """Check and score `fn`, with no timing. Return a `status`, a `reason` and the evidence."""
         check = self._check(fn, inputs or self.inputs, **options)
         scores, failure = self._score(check) if self.score else ({}, check.failure)
-        status = "wrong" if failure else "ok"
-        return self._evidence(check) | scores | {"status": status, "reason": failure}
+        outcome: Row = {"status": "wrong" if failure else "ok", "reason": failure}
+        return {**self._evidence(check), **scores, **outcome}
 
     def check(
         self,

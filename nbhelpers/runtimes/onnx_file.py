@@ -1,20 +1,26 @@
 """Reading an ONNX file: its inputs, its precision, its work and its fingerprints."""
 
 import hashlib
+import json
 import math
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import onnx
+import torch
 from google.protobuf.message import DecodeError
 from onnx import TensorProto
 
 from nbhelpers.errors import BadInput
 from nbhelpers.paths import StrPath, existing_file
 from nbhelpers.runtimes.advice import cure
+from nbhelpers.runtimes.inputs import Shapes, as_ranges
+from nbhelpers.runtimes.running.runtime import UNLIMITED, InputSpec
 
 MAX_BYTES = 2**31  # protobuf's own limit; larger models keep their weights in other files
+SHAPES_KEY = "nbhelpers.shapes"
 _FLOATS: dict[int, str] = {
     TensorProto.FLOAT: "fp32",
     TensorProto.FLOAT16: "fp16",
@@ -55,6 +61,19 @@ class OnnxFile:
         return [value for value in self.model.graph.input if value.name not in weights]
 
     @property
+    def specs(self) -> list[InputSpec]:
+        return [input_spec(value) for value in self.inputs]
+
+    @property
+    def shapes(self) -> Shapes:
+        """The ranges that `export_onnx` wrote into the file, if any."""
+        metadata = {entry.key: entry.value for entry in self.model.metadata_props}
+        try:
+            return as_ranges(json.loads(metadata.get(SHAPES_KEY, "{}")))
+        except ValueError as error:
+            raise BadInput(f"The file's metadata {SHAPES_KEY!r} is damaged: {error}") from None
+
+    @property
     def precision(self) -> str:
         """The type that the graph computes in: that of its Q/DQ nodes, else of most weights."""
         graph = self.model.graph
@@ -93,6 +112,18 @@ class OnnxFile:
             known.setdefault(value.name, [d.dim_value for d in value.type.tensor_type.shape.dim])
         macs = [_macs(node, known) for node in graph.node if node.op_type in _WEIGHT_POSITION]
         return params, sum(macs) if all(macs) else None
+
+
+def input_spec(value: onnx.ValueInfoProto) -> InputSpec:
+    described = value.type.tensor_type
+    kind = described.elem_type and onnx.helper.tensor_dtype_to_np_dtype(described.elem_type).name
+    if not isinstance(dtype := getattr(torch, str(kind), None), torch.dtype):
+        raise BadInput(f"Input {value.name!r} is not a tensor of numbers, which is not supported.")
+    sizes = [max(dim.dim_value, 0) for dim in described.shape.dim]
+    low, high = tuple(size or 1 for size in sizes), tuple(size or UNLIMITED for size in sizes)
+    # Only the tracer's own names, such as s31, are known to mean that two axes are one.
+    names = [re.fullmatch(r"s\d+", dim.dim_param) for dim in described.shape.dim]
+    return InputSpec(value.name, dtype, low, high, axes=tuple(n[0] if n else "" for n in names))
 
 
 _WEIGHT_POSITION = {"Conv": 1, "ConvTranspose": 1, "QLinearConv": 3, "Gemm": 1, "MatMul": 1}

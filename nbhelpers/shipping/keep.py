@@ -4,9 +4,9 @@ import json
 import runpy
 import shutil
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,9 +21,8 @@ from nbhelpers.measuring.tensors import tensors_in
 from nbhelpers.measuring.trial import Trial
 from nbhelpers.progress import quietly
 from nbhelpers.runtimes.advice import explain
-from nbhelpers.runtimes.onnx_file import OnnxFile
-from nbhelpers.runtimes.running.ort_runner import input_spec
-from nbhelpers.runtimes.running.runtime import InputSpec
+from nbhelpers.runtimes.inputs import ModelInputs
+from nbhelpers.runtimes.onnx_file import OnnxFile, input_spec
 from nbhelpers.shipping import contents
 from nbhelpers.shipping import folder as on_disk
 from nbhelpers.shipping.contents import Facts
@@ -38,8 +37,7 @@ class Candidate:
 
     row: Row
     write: Callable[[Path], Facts] | None
-    inputs: list[torch.Tensor]
-    specs: list[InputSpec]
+    inputs: ModelInputs
     tolerance: float | None
 
 
@@ -47,16 +45,16 @@ class Candidate:
 class Keeper:
     """Saves one of a model's variants in `folder`.
 
-    `outputs` names what the model returns. `multiples` has, for some inputs, the number that each
-    axis must be a multiple of. `caveats` are shown by whatever checks the folder.
+    `outputs` names what the model returns. `unchecked` says why its answers prove nothing, if they
+    do not. That and the `caveats` are shown by whatever checks the folder.
     """
 
     trial: Trial
     outputs: list[str]
     folder: Path
     source: Facts
-    multiples: Mapping[str, Sequence[int]]
-    caveats: list[str]
+    unchecked: str
+    caveats: list[str] = field(default_factory=list)
 
     def keep_fastest(self, tried: list[Candidate], shown: Results) -> None:
         """Time saved forms, the fastest row first, until no row left could beat the best."""
@@ -86,7 +84,7 @@ class Keeper:
                 try:
                     self._finish(*best, shown)
                 except Exception as error:  # a full disk, or a file put there in the meantime
-                    best[0].update(saved=False, save_error=explain(error))
+                    best[0].update({"saved": False, "save_error": explain(error)})
 
     def keep_untimed(self, candidate: Candidate, excused: list[str]) -> None:
         """Save a variant that may be unable to run here, with the reference's answers."""
@@ -111,18 +109,18 @@ class Keeper:
         how = candidate.write(staging)
         how |= {"device": candidate.row["device"], "cuda_graph": candidate.row["cuda_graph"]}
         how["compiles"] = how["kind"] == "torch_compile"
-        how["inputs"] = [spec.name for spec in candidate.specs]
+        how["inputs"] = list(candidate.inputs.examples)
         expected = tensors_in(self.trial.cases()[0].expected)
         outputs = [_describe(name, x) for name, x in zip(self.outputs, expected, strict=True)]
         inputs: list[Facts] = [
             _describe(spec.name, x)
             | {"min": spec.low, "max": spec.high, "axes": [""] * x.ndim}
-            | {"multiple_of": self.multiples.get(spec.name, [1] * x.ndim)}
-            for spec, x in zip(candidate.specs, candidate.inputs, strict=True)
+            | {"multiple_of": spec.multiple_of}
+            for spec, x in zip(candidate.inputs.specs, candidate.inputs.call, strict=True)
         ]
         if (staging / "model.onnx").exists():
             file = OnnxFile(staging / "model.onnx")
-            axes = {value.name: input_spec(value).axes for value in file.inputs}
+            axes = {spec.name: spec.axes for spec in file.specs}
             for described in inputs:
                 described["axes"] = axes.get(described["name"]) or described["axes"]
             for described, value in zip(outputs, file.model.graph.output, strict=True):
@@ -137,7 +135,7 @@ class Keeper:
 
     def _try_out(self, candidate: Candidate, staging: Path, facts: Facts) -> None:
         """Load a staged variant as a user would, check it, time it, and store its examples."""
-        row, inputs, order = candidate.row, candidate.inputs, _call_order(facts)
+        row, inputs, order = candidate.row, candidate.inputs.call, _call_order(facts)
         with quietly():
             loaded = runpy.run_path(str(staging / "run.py"))["model"]
 
@@ -166,7 +164,7 @@ class Keeper:
         if timed.name in excused:
             timed, facts["expected_outputs"] = replace(timed, expected=answer), "its own, as scored"
         for case in (timed, *(case for case in others if case.name not in excused)):
-            given = like(case.inputs, tuple(candidate.inputs))
+            given = like(case.inputs, candidate.inputs.call)
             inputs = [given[place] for place in _call_order(facts)]
             outputs = [x.cpu() for x in tensors_in(case.expected)]
             examples.append({"name": case.name, "inputs": inputs, "outputs": outputs})
@@ -178,12 +176,14 @@ class Keeper:
     def _finish(self, row: Row, staging: Path, facts: Facts, shown: Results) -> None:
         earlier, how = on_disk.read_manifest(self.folder), facts["run"]
         facts["versions"] = contents.write_requirements(how["kind"], staging, self.folder, earlier)
-        unchecked = [row["checked"]] if row.get("unchecked") else []
+        unchecked = self.unchecked or (row["checked"] if row.get("unchecked") else "")
         steps = [
-            f"Input {name!r} fails at any sizes but multiples of {list(multiples)}."
-            for name, multiples in self.multiples.items()
+            f"Input {spec['name']!r} fails at any sizes but multiples of {spec['multiple_of']}."
+            for spec in facts["inputs"]
+            if max(spec["multiple_of"], default=1) > 1
         ]
-        facts["caveats"] = list(dict.fromkeys([*self.caveats, *unchecked, *steps]))
+        facts["caveats"] = [text for text in (*self.caveats, unchecked, *steps) if text]
+        facts["unchecked"] = bool(unchecked)
         notes = [f"Saved: {row['label']}. To check it on this machine: python run.py"]
         notes += [*facts["caveats"], contents.source_in_words(self.source)]
         if "rebuild" in how:

@@ -1,7 +1,8 @@
 """Does a saved folder still give its stored answers, on this machine?"""
 
 import runpy
-from pathlib import Path
+from argparse import Namespace
+from typing import Any
 
 import torch
 
@@ -9,7 +10,6 @@ from nbhelpers import machine
 from nbhelpers.errors import BadInput, brief
 from nbhelpers.measuring.agreement import compare
 from nbhelpers.measuring.cases import copied
-from nbhelpers.measuring.results import Row
 from nbhelpers.measuring.tensors import tensors_in
 from nbhelpers.progress import quietly
 from nbhelpers.shipping.folder import MANIFEST, read_manifest, recover
@@ -21,9 +21,9 @@ OWN_REFERENCE = (
 )
 
 
-def verify(folder: Path) -> bool:
-    """Run every stored example, print how each did, and say whether all were right."""
-    recover(folder)
+def verify(args: Namespace) -> int:
+    """Run every stored example of `args.folder`, and print how each did. Return an exit status."""
+    recover(folder := args.folder)
     if not (facts := read_manifest(folder)):
         raise BadInput(f"{folder} is not a saved folder: it has no {MANIFEST} that can be read.")
     if facts.get("schema") != 1:
@@ -34,11 +34,9 @@ def verify(folder: Path) -> bool:
     for name, version in facts.get("versions", {}).items():
         if machine.version(name) != version:
             print(f"Saved with {name} {version}; this machine has {machine.version(name)}.")
-    caveats = facts.get("caveats", _caveats_of_an_older_save(facts.get("row", {})))
-    for caveat in caveats:
+    facts = facts if "unchecked" in facts else facts | _caveats_of_an_older_save(facts)
+    for caveat in facts["caveats"]:
         print(caveat)
-    # An answer that was never checked cannot be said to agree with anything.
-    unchecked = any(caveat.startswith("UNCHECKED") for caveat in caveats)
     limits = facts.get("limits", {"tolerance": facts.get("row", {}).get("tolerance")})
     right = True
     try:
@@ -49,20 +47,22 @@ def verify(folder: Path) -> bool:
                 outputs = (tensors_in(model(*copied(case["inputs"]))) for _ in range(CALLS))
                 found = (compare(output, case["outputs"], **limits) for output in outputs)
                 worst = max(found, key=lambda agreement: agreement.severity)
-                verdict = "unchanged" if worst and unchecked else worst
+                # An answer that was never checked cannot be said to agree with anything.
+                verdict = "unchanged" if worst and facts["unchecked"] else worst
                 print(f"{case.get('name', 'the example')}: {verdict}")
                 right &= bool(worst)
     except Exception as error:  # run.py is the user's to edit
         raise BadInput(f"{folder} does not run here. {brief(error, 600)}") from error
     print(f"{folder} {'gives' if right else 'DOES NOT give'} its stored answers here.")
-    return right
+    return 0 if right else 1
 
 
-def _caveats_of_an_older_save(row: Row) -> list[str]:
+def _caveats_of_an_older_save(facts: dict[str, Any]) -> dict[str, Any]:
+    """Earlier releases said only in words, if at all, that a folder's answers prove nothing."""
+    row = facts.get("row", {})
     checked = row.get("checked", "")
-    if checked.startswith("UNCHECKED"):
-        return [checked]
     from_a_file = not checked and str(row.get("model")).endswith(".onnx")
-    if from_a_file or checked.endswith("against ONNX Runtime on the CPU"):
-        return [OWN_REFERENCE]
-    return []
+    own_reference = from_a_file or checked.endswith("against ONNX Runtime on the CPU")
+    stated = [checked] if checked.startswith("UNCHECKED") else [OWN_REFERENCE] * own_reference
+    caveats = facts.get("caveats", stated)
+    return {"caveats": caveats, "unchecked": any(c.startswith("UNCHECKED") for c in caveats)}

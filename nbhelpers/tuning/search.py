@@ -12,7 +12,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from nbhelpers.measuring.results import Row
 from nbhelpers.paths import write_whole
 from nbhelpers.progress import progress
 from nbhelpers.runtimes.advice import explain
@@ -43,7 +42,7 @@ class Search:
     race: Callable[[Any, Any], Sequence[float]]  # two forms' milliseconds
     effective: Callable[[Sequence[str]], Choice]  # leaves out a rule that the others make idle
     choice: Choice = ()
-    steps: list[Row] = field(default_factory=list)
+    steps: list[dict[str, Any]] = field(default_factory=list)
 
     def run(self, tries: int, decision: Path, label: str) -> bool:
         """Search, or take the choice that is stored in `decision`. Say whether it was taken."""
@@ -95,7 +94,7 @@ class Search:
         rest = [name for name in self.names if name not in first]
         return first + sorted(rest, key=lambda name: (name in self.choice, name not in self.usual))
 
-    def _try(self, step: str, choice: Choice) -> Row:
+    def _try(self, step: str, choice: Choice) -> dict[str, Any]:
         self.tried.add(choice)
         try:
             form = self.build(choice)

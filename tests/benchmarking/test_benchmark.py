@@ -155,7 +155,7 @@ def test_an_onnx_file_cannot_be_tuned_and_says_so(dense_onnx):
         dense_onnx()[0], torch.randn(2, 16), backends=["onnxruntime+tuned"], **QUICK
     ).rows
     assert (plain["status"], asked["status"]) == ("ok", "failed")
-    assert "cannot rewrite an ONNX file" in asked["reason"]
+    assert "cannot run or rewrite an ONNX file" in asked["reason"]
 
 
 def test_the_users_cudnn_settings_are_left_alone(tmp_path, monkeypatch):

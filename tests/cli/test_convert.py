@@ -173,6 +173,21 @@ def test_real_inputs_reach_every_back_end(run):
     assert (status, "on check input 1" in text) == (1, True)
 
 
+def test_a_label_map_is_refused_with_the_flag_that_allows_it(run):
+    Path("label_model.py").write_text(
+        "import torch\n"
+        "class Model(torch.nn.Conv2d):\n"
+        "    def __init__(self):\n"
+        "        super().__init__(3, 19, 3)\n"
+        "    def forward(self, x):\n"
+        "        return super().forward(x).argmax(1)\n"
+    )
+    line = "export --model label_model:Model --image-size 128 --precision fp16 --out m.onnx"
+    status, text = run(line)
+    assert (status, "--mismatch" in text) == (1, True), text
+    assert run(f"{line} --mismatch 0.01")[0] == 0
+
+
 def test_accuracy_on_class_folders_of_ones_own(run, tuned):
     torch.save(tuned.state_dict(), "w.pt")
     for name in ("cats", "dogs", "eels", ".ipynb_checkpoints"):

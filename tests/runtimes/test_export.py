@@ -5,9 +5,9 @@ import torch.nn.functional as F
 from awkward_models import Does
 from torch import nn
 
-from nbhelpers import NbhelpersError, OrtRunner, cast, compare, export_onnx
-from nbhelpers.benchmarking.subject import Subject
-from nbhelpers.runtimes import profiles
+from nbhelpers import NbhelpersError, OrtRunner, Results, cast, compare, export_onnx
+from nbhelpers.benchmarking.subjects import subject_of
+from nbhelpers.runtimes.inputs import as_ranges, follow
 from nbhelpers.runtimes.onnx_file import OnnxFile
 from nbhelpers.runtimes.running.runtime import InputSpec
 
@@ -18,7 +18,7 @@ def test_export_is_repeatable_and_holds_no_paths(tmp_path):
     first, second = (export_onnx(model, x, tmp_path / name, shapes) for name in ("a", "b/c"))
     assert first.read_bytes() == second.read_bytes()
     assert b".py" not in first.read_bytes()
-    assert profiles.stored(OnnxFile(first).model) == profiles.as_ranges(shapes)
+    assert OnnxFile(first).shapes == as_ranges(shapes)
     assert OnnxFile(first).precision == "fp16"
     assert OnnxFile(first).count([(2, 3, 8, 8)]) == (112 + 725, 2 * (144 * 27 + 720))
 
@@ -83,7 +83,7 @@ def test_positions_are_those_of_forward_whatever_the_order_of_a_dict(tmp_path):
 def test_only_inputs_that_share_an_axis_follow_its_range():
     ranges = {"ids": [[1, 4], [8, 64], [32, 256]]}
     examples = {"ids": (2, 9), "mask": (2, 9), "lengths": (2,), "table": (5, 2), "gain": ()}
-    assert profiles.follow(ranges, examples) == {
+    assert follow(ranges, examples) == {
         "ids": ranges["ids"],
         "mask": ranges["ids"],
         "lengths": [[1], [8], [32]],
@@ -93,10 +93,11 @@ def test_only_inputs_that_share_an_axis_follow_its_range():
 def test_a_model_that_takes_only_multiples_is_checked_at_sizes_that_fit(tmp_path):
     def subject(step):
         shapes = {"x": [(1, 1, 30, 30), (1, 1, 64, 64), (2, 1, 128, 128)]}
-        return Subject.of(Does(step), torch.randn(1, 1, 64, 64), shapes, "cpu", tmp_path)
+        made = subject_of(Does(step), torch.randn(1, 1, 64, 64), shapes, "cpu", tmp_path)
+        return made.trial(Results(), ()), made.inputs.multiples
 
-    unet = subject(lambda _, x, y: x + F.interpolate(F.max_pool2d(x, 4), scale_factor=4))
-    assert unet.multiples() == {"x": [1, 1, 4, 4]}
-    sides = [tuple(x.shape[2:]) for _, (x,) in unet.across_the_range()]
+    trial, multiples = subject(lambda _, x, y: x + F.interpolate(F.max_pool2d(x, 4), None, 4))
+    assert multiples == {("x", 2): 4, ("x", 3): 4}
+    sides = [tuple(case.inputs[0].shape[2:]) for case in trial.further]
     assert sides == [(32, 32), (128, 128), (52, 52), (32, 128)]
-    assert subject(lambda _, x, y: F.max_pool2d(x, 4)).multiples() == {}
+    assert subject(lambda _, x, y: F.max_pool2d(x, 4))[1] == {}

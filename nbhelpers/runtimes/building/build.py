@@ -14,18 +14,19 @@ from nbhelpers import machine
 from nbhelpers.errors import BadInput, BuildFailed, Unavailable
 from nbhelpers.paths import StrPath
 from nbhelpers.progress import progress
-from nbhelpers.runtimes import libraries, profiles
+from nbhelpers.runtimes import libraries
 from nbhelpers.runtimes.advice import cure
 from nbhelpers.runtimes.building import cache
 from nbhelpers.runtimes.building import workarounds as trt_workarounds
 from nbhelpers.runtimes.building.plan import Plan
+from nbhelpers.runtimes.inputs import Shapes, as_ranges, check_against
 from nbhelpers.runtimes.onnx_file import OnnxFile
 from nbhelpers.runtimes.running.runtime import strip_source_lines, take_logged, workarounds_enabled
 
 
 def build_engine(
     onnx_path: StrPath,
-    shapes: profiles.Shapes | None = None,
+    shapes: Shapes | None = None,
     *,
     workspace_mb: int | None = None,
     tf32: bool = True,
@@ -40,7 +41,7 @@ def build_engine(
     """
     if workspace_mb is not None and workspace_mb <= 0:
         raise BadInput(f"workspace_mb must be positive, not {workspace_mb}.")
-    model, ranges = OnnxFile(onnx_path), profiles.as_ranges(shapes)
+    model, ranges = OnnxFile(onnx_path), as_ranges(shapes)
     gpu = machine.gpu()
     revision = trt_workarounds.REVISION if workarounds and workarounds_enabled() else 0
     options = {"workspace_mb": workspace_mb, "tf32": tf32, "workarounds": revision}
@@ -71,7 +72,7 @@ def new_network() -> tuple[Any, Any]:
 
 
 def build_afresh(
-    model: OnnxFile, ranges: profiles.Ranges, options: dict[str, Any]
+    model: OnnxFile, ranges: Shapes, options: dict[str, Any]
 ) -> tuple[bytes, dict[str, Any]]:
     """Build with no cache. Return the plan, and the workarounds and warnings that it met."""
     trt = libraries.import_tensorrt()
@@ -95,7 +96,7 @@ def build_afresh(
     return data, {"runs_on": runs_on, "workarounds": used, "warnings": warnings}
 
 
-def _configure(builder: Any, network: Any, ranges: profiles.Ranges, options: dict[str, Any]) -> Any:
+def _configure(builder: Any, network: Any, ranges: Shapes, options: dict[str, Any]) -> Any:
     trt = libraries.import_tensorrt()
     inputs = [network.get_input(index) for index in range(network.num_inputs)]
     by_value = {tensor.name for tensor in inputs if tensor.is_shape_tensor}
@@ -104,7 +105,7 @@ def _configure(builder: Any, network: Any, ranges: profiles.Ranges, options: dic
             f"The values of input {name!r} set a shape, so they need a (min, opt, max) range, "
             f"such as shapes={{{name!r}: ((1,), (4,), (8,))}}."
         )
-    profiles.check_against(
+    check_against(
         {name: limits for name, limits in ranges.items() if name not in by_value},
         {tensor.name: tuple(tensor.shape) for tensor in inputs if tensor.name not in by_value},
     )

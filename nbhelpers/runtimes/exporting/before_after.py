@@ -6,7 +6,7 @@ random numbers. That is measured only once a difference has been seen, so a righ
 
 import math
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
 from typing import Any
@@ -23,7 +23,7 @@ from nbhelpers.progress import quietly
 from nbhelpers.runtimes.advice import explain
 from nbhelpers.runtimes.baselines import cast
 from nbhelpers.runtimes.exporting import sizes
-from nbhelpers.runtimes.profiles import Ranges
+from nbhelpers.runtimes.inputs import ModelInputs, Sizes
 
 # The relative noise that stands for rounding: well above what each type really has.
 NOISE = {torch.float32: 1e-4, torch.float16: 8e-3, torch.bfloat16: 6e-2}
@@ -32,21 +32,20 @@ NOISE = {torch.float32: 1e-4, torch.float16: 8e-3, torch.bfloat16: 6e-2}
 def require_same(
     before: torch.nn.Module,
     after: Callable[..., Any],
-    examples: Mapping[str, torch.Tensor],
-    ranges: Ranges,
+    inputs: ModelInputs,
     names: Sequence[str] = (),
     program: Any = None,
 ) -> None:
-    """Compare on the examples, on other values, and at sizes across `ranges`.
+    """Compare on the examples, on other values, and at sizes across their ranges.
 
     Raises WrongAnswer, which names the output; BadInput, for a size at which they differ; or
     BuildFailed, if the two cannot be run. `program` is the trace that `after` was made from.
     """
-    gpus = {x.device for x in examples.values() if x.is_cuda}
+    gpus = {x.device for x in inputs.examples.values() if x.is_cuda}
     with quietly(), torch.no_grad(), torch.random.fork_rng(gpus):
-        for pair in _pairs(before, after, examples, ranges, names):
+        for pair in _pairs(before, after, inputs, names):
             try:
-                base = _require_examples(pair, examples, ranges)
+                base = _require_examples(pair, inputs)
                 break
             except WrongAnswer:
                 raise
@@ -54,23 +53,21 @@ def require_same(
                 failure = error
         else:
             raise BuildFailed(explain(failure)) from failure
-        suspected = sizes.suspects(program, list(examples), ranges) if program else {}
-        sizes.RangeCheck(pair, examples, ranges, base).require(suspected)
+        suspected = sizes.suspects(program, inputs) if program else {}
+        sizes.RangeCheck(pair, inputs, base).require(suspected)
     for name in pair.random:
         warnings.warn(f"The model's {name} is random, so it cannot be checked.", stacklevel=3)
 
 
-def _pairs(
-    before: Any, after: Any, examples: Mapping[str, Any], ranges: Ranges, names: Sequence[str]
-) -> Iterator["Pair"]:
+def _pairs(before: Any, after: Any, inputs: ModelInputs, names: Sequence[str]) -> Iterator["Pair"]:
     """Yield FP32 copies on the CPU, and then, for a model tied to its device or type, the models.
 
     On the CPU a size that is too large cannot crash the GPU. Two modules at one size need no copy.
     """
-    tensors = [*before.parameters(), *before.buffers(), *examples.values()]
+    tensors = [*before.parameters(), *before.buffers(), *inputs.examples.values()]
     noise = max(NOISE.get(x.dtype, NOISE[torch.float32]) for x in tensors)
     is_module = isinstance(after, torch.nn.Module)
-    if sizes.dynamic_axes(ranges) or not is_module:
+    if inputs.axes or not is_module:
         with suppress(Exception):  # not every model can be copied
             copies = _on_cpu(before), _on_cpu(after) if is_module else after
             yield Pair(*copies, before, names, noise)
@@ -86,20 +83,19 @@ def _on_cpu(model: torch.nn.Module) -> Callable[..., Any]:
     )
 
 
-def _require_examples(
-    pair: "Pair", examples: Mapping[str, torch.Tensor], ranges: Ranges
-) -> sizes.Sizes:
+def _require_examples(pair: "Pair", inputs: ModelInputs) -> Sizes:
     """Compare on a small batch or, failing that, at the traced size. Return the sizes used."""
-    base, problem = sizes.small_batch(ranges), None
+    least = {axis: max(limits[0], 2) for axis, limits in inputs.axes.items() if axis[1] == 0}
+    base, problem = {axis: n for axis, n in least.items() if n < inputs.axes[axis][1]}, None
     with suppress(Exception):  # the first axis is not always a batch
-        problem = pair.difference(sizes.at_sizes(examples, base)) if base else None
+        problem = pair.difference(inputs.at(base)) if base else None
     if problem != "":
-        base, problem = {}, pair.difference(tuple(examples.values()))
+        base, problem = {}, pair.difference(inputs.call)
     if problem:
         raise WrongAnswer(f"On the example, {problem}")
-    others = dict(zip(examples, next(other_inputs(tuple(examples.values()))), strict=True))
+    others = inputs.holding(next(other_inputs(inputs.call)))
     with suppress(Exception):  # the model need not accept them
-        problem = pair.problem(sizes.at_sizes(others, base))
+        problem = pair.problem(others.at(base))
     if problem:
         raise WrongAnswer(f"On other values than the example's, {problem}")
     return base

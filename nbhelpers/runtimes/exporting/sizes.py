@@ -6,8 +6,7 @@ assume in silence, so the verdict comes from running the graph beside the model.
 
 import math
 import time
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from itertools import groupby, pairwise
 from typing import Any
@@ -16,80 +15,23 @@ import sympy
 import torch
 
 from nbhelpers.errors import BadInput
-from nbhelpers.measuring.cases import Call, resized
 from nbhelpers.runtimes.advice import explain
-from nbhelpers.runtimes.profiles import Ranges
+from nbhelpers.runtimes.inputs import Axis, ModelInputs, Sizes, odd_size
 
-Axis = tuple[str, int]
-Sizes = dict[Axis, int]
 CHEAP_VALUES = 1_200_000  # larger inputs are tried only where a guard points to them
 MAPPING_SECONDS = 10  # spent, after a failure, on finding the sizes that hold
 MAX_PROBES = 192  # sizes in a row, among which to find a few that a model takes
 
 
-def dynamic_axes(ranges: Ranges) -> dict[Axis, tuple[int, ...]]:
-    """Return the (min, opt, max) of each axis that varies."""
-    return {
-        (name, axis): limits
-        for name, shapes in ranges.items()
-        for axis, limits in enumerate(zip(*shapes, strict=True))
-        if limits[0] != limits[2]
-    }
-
-
-def small_batch(ranges: Ranges) -> Sizes:
-    """Return a small size for each first axis that was traced at a larger one."""
-    first_axes = {axis: limits for axis, limits in dynamic_axes(ranges).items() if axis[1] == 0}
-    return {axis: max(low, 2) for axis, (low, best, _) in first_axes.items() if best > max(low, 2)}
-
-
-def odd_size(low: int, best: int, high: int) -> int:
-    """Return a size inside the range that is none of the three, and odd if it can be."""
-    near = [(low + best) // 2 | 1, (best + high) // 2 | 1, best + 1, best - 1]
-    return next((size for size in near if low < size < high and size != best), best)
-
-
-def spread(ranges: Ranges, steps: Mapping[str, Sequence[int]]) -> dict[str, Sizes]:
-    """Pick a few sizes across the ranges, by name. An axis keeps to multiples of its step."""
-    picks: dict[str, Sizes] = defaultdict(dict)
-    between = "a size between" if steps else "an odd size"
-    for name, shapes in ranges.items():
-        sides = [axis for other, axis in dynamic_axes(ranges) if other == name and axis > 0]
-        for axis, (low, best, high) in enumerate(zip(*shapes, strict=True)):
-            step = steps[name][axis] if name in steps else 1
-            low, best, high = math.ceil(low / step), best // step, high // step
-            counts = {
-                "min": low,
-                "opt": max(low, best),
-                "max": high,
-                between: odd_size(low, max(low, best), high),
-                "unequal sides": high if len(sides) > 1 and axis == sides[-1] else low,
-            }
-            for label, count in counts.items():
-                picks[label][name, axis] = count * step
-    return picks
-
-
-def at_sizes(examples: Mapping[str, torch.Tensor], sizes: Sizes) -> Call:
-    """Return copies of the examples, with these axes cut or repeated to these sizes."""
-    return tuple(
-        resized(x, [sizes.get((name, axis), size) for axis, size in enumerate(x.shape)])
-        for name, x in examples.items()
-    )
-
-
-def multiples(
-    model: Callable[..., Any], examples: Mapping[str, torch.Tensor], ranges: Ranges
-) -> Sizes:
+def multiples(model: Callable[..., Any], inputs: ModelInputs) -> Sizes:
     """Find the axes on which a model, such as a U-Net, takes only multiples of some number."""
-    axes = dynamic_axes(ranges)
-    found: Sizes = {}
+    axes, found = inputs.axes, Sizes()
     for place, limits in dict.fromkeys((axis[1], limits) for axis, limits in axes.items()):
         group = [axis for axis in axes if (axis[1], axes[axis]) == (place, limits)]
         taken: list[int] = []
         for size in range(limits[0], limits[2] + 1)[:MAX_PROBES]:
             with suppress(Exception), torch.no_grad():  # the model's own code
-                model(*at_sizes(examples, dict.fromkeys(group, size)))
+                model(*inputs.at(dict.fromkeys(group, size)))
                 taken.append(size)
             if math.gcd(*taken) == 1 or len(taken) == 3:
                 break
@@ -98,15 +40,20 @@ def multiples(
     return found
 
 
-def suspects(program: Any, names: list[str], ranges: Ranges) -> dict[Axis, set[int]]:
+def traced_sizes(program: Any, inputs: ModelInputs) -> dict[Axis, Any]:
+    """Return the tracer's symbol for each axis that varies, or an integer if it fixed the axis."""
+    nodes = program.graph.find_nodes(op="placeholder")[-len(inputs.examples) :]
+    traced = dict(zip(inputs.examples, nodes, strict=True))
+    return {(name, axis): traced[name].meta["val"].shape[axis] for name, axis in inputs.axes}
+
+
+def suspects(program: Any, inputs: ModelInputs) -> dict[Axis, set[int]]:
     """Return, for each axis, the first size that each of the tracer's guards rules out."""
-    nodes = program.graph.find_nodes(op="placeholder")[-len(names) :]
-    traced = {name: node.meta["val"].shape for name, node in zip(names, nodes, strict=True)}
     found: dict[Axis, set[int]] = {}
-    for (name, axis), (low, _, high) in dynamic_axes(ranges).items():
-        size = traced[name][axis]
-        if isinstance(size, int) or not size.node.expr.is_Symbol:
-            found[name, axis] = {low, high, high - 1}
+    for axis, size in traced_sizes(program, inputs).items():
+        low, _, high = inputs.axes[axis]
+        if not size.node.expr.is_Symbol:
+            found[axis] = {low, high, high - 1}
             continue
         symbol, known = size.node.expr, size.node.shape_env
         bounds = known.var_to_range[symbol]
@@ -118,18 +65,15 @@ def suspects(program: Any, names: list[str], ranges: Ranges) -> dict[Axis, set[i
                 rule = guard.xreplace(others)
                 broken = (n for n in tried if not rule.xreplace({symbol: sympy.Integer(n)}))
                 sizes.append(next(broken, low))
-        found[name, axis] = set(sorted(set(sizes))[-6:])
+        found[axis] = set(sorted(set(sizes))[-6:])
     return found
 
 
 class RangeCheck:
-    """Compares a `before_after.Pair` on `examples` at other sizes, moving out from `base`."""
+    """Compares a `before_after.Pair` on `inputs` at other sizes, moving out from `base`."""
 
-    def __init__(
-        self, pair: Any, examples: Mapping[str, torch.Tensor], ranges: Ranges, base: Sizes
-    ) -> None:
-        self.pair, self.examples, self.base = pair, examples, base
-        self.axes = dynamic_axes(ranges)
+    def __init__(self, pair: Any, inputs: ModelInputs, base: Sizes) -> None:
+        self.pair, self.inputs, self.axes, self.base = pair, inputs, inputs.axes, base
 
     def require(self, suspected: Mapping[Axis, set[int]]) -> None:
         """Raise an error that names the input, the axis and the sizes that hold."""
@@ -156,14 +100,14 @@ class RangeCheck:
     def _problem(self, group: list[Axis], size: int, alone: bool) -> str | None:
         """Return what is wrong at this size, "" for nothing, or None if the model refuses it."""
         try:
-            return self.pair.problem(at_sizes(self.examples, self._moved(group, size)))
+            return self.pair.problem(self.inputs.at(self._moved(group, size)))
         except Exception as error:  # the model's own code
             # A model may want, say, multiples of 8. But it must take the largest shapes.
             largest = {axis: limits[2] for axis, limits in self.axes.items()}
             if alone or size < largest[group[0]]:
                 return None
             with suppress(Exception):
-                self.pair.before(*at_sizes(self.examples, largest))
+                self.pair.before(*self.inputs.at(largest))
                 return None
             return f"the model itself fails. {explain(error)}"
 
@@ -193,5 +137,5 @@ class RangeCheck:
     def _values(self, sizes: Sizes) -> int:
         return sum(
             math.prod(sizes.get((name, axis), size) for axis, size in enumerate(x.shape))
-            for name, x in self.examples.items()
+            for name, x in self.inputs.examples.items()
         )

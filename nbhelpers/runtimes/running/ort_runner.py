@@ -2,10 +2,8 @@
 
 import contextlib
 import io
-import re
 from typing import Any
 
-import onnx
 import onnxruntime
 import torch
 
@@ -16,7 +14,7 @@ from nbhelpers.runtimes import libraries
 from nbhelpers.runtimes.advice import cure, explain
 from nbhelpers.runtimes.onnx_file import OnnxFile
 from nbhelpers.runtimes.running.ort_session import bound, open_session
-from nbhelpers.runtimes.running.runtime import MAX_GRAPHS, UNLIMITED, InputSpec, admit_all
+from nbhelpers.runtimes.running.runtime import MAX_GRAPHS, admit_all
 
 GRAPH = {"enable_cuda_graph": "1"}
 PROVIDERS = {
@@ -32,9 +30,9 @@ def has_provider(provider: str) -> bool:
 
 
 class OrtRunner:
-    """Tensors in, tensors out, on the provider asked for ("cpu", "cuda", "tensorrt") or not at all.
+    """Runs an ONNX file like a model, on the provider asked for or not at all.
 
-    On a GPU, inputs and outputs are bound in place, so no call copies through the host. The CUDA
+    `provider` is "cpu", "cuda" or "tensorrt". On a GPU no call copies through the host. The CUDA
     provider can keep `channels_last`, and replay a `cuda_graph` if every node runs on the GPU.
     """
 
@@ -59,7 +57,7 @@ class OrtRunner:
         if not self.cuda_graph:
             self.session, self.settings = _open(model, provider, options)
         self.precision = model.precision
-        self.inputs = [input_spec(value) for value in model.inputs]
+        self.inputs = model.specs
         self.device = torch.device("cpu")
         if provider != "cpu":
             self.device = torch.device("cuda", torch.cuda.current_device())
@@ -74,6 +72,7 @@ class OrtRunner:
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def what_ran(self, *inputs: Any) -> Proof:
+        """Name the provider that runs the model."""
         provider = self.session.get_providers()[0]
         if self.device.type == "cpu" and self.precision == "fp16":
             provider += ", which computes in FP32 what it is given in FP16"
@@ -112,15 +111,3 @@ def _open(model: OnnxFile, provider: str, settings: dict[str, str]) -> tuple[Any
             f"{session.get_providers()[0]} instead. {' '.join(complaints.getvalue().split())}"
         )
     return session, {"providers": dict.fromkeys(wanted, settings), "level": level}
-
-
-def input_spec(value: onnx.ValueInfoProto) -> InputSpec:
-    described = value.type.tensor_type
-    kind = described.elem_type and onnx.helper.tensor_dtype_to_np_dtype(described.elem_type).name
-    if not isinstance(dtype := getattr(torch, str(kind), None), torch.dtype):
-        raise BadInput(f"Input {value.name!r} is not a tensor of numbers, which is not supported.")
-    sizes = [max(dim.dim_value, 0) for dim in described.shape.dim]
-    low, high = tuple(size or 1 for size in sizes), tuple(size or UNLIMITED for size in sizes)
-    # Only the tracer's own names, such as s31, are known to mean that two axes are one.
-    names = [re.fullmatch(r"s\d+", dim.dim_param) for dim in described.shape.dim]
-    return InputSpec(value.name, dtype, low, high, axes=tuple(n[0] if n else "" for n in names))

@@ -230,7 +230,7 @@ def workarounds_enabled() -> bool:
 def logger(trt: Any) -> Any:
     """Return the process's logger. It keeps errors and warnings to be read, and prints nothing."""
 
-    class Collector(trt.ILogger):  # type: ignore[name-defined]
+    class Collector(trt.ILogger):
         def log(self, severity: Any, message: str) -> None:
             if int(severity) <= int(trt.ILogger.WARNING):
                 kind = "warning" if int(severity) == int(trt.ILogger.WARNING) else "error"

@@ -8,11 +8,9 @@ from typing import Any
 import torch
 
 from nbhelpers.errors import BadInput, NbhelpersError
-from nbhelpers.runtimes import profiles
 from nbhelpers.runtimes.advice import explain
-from nbhelpers.runtimes.exporting import tracing
-from nbhelpers.runtimes.exporting.before_after import require_same
-from nbhelpers.runtimes.exporting.calls import Flat, Inputs
+from nbhelpers.runtimes.exporting.calls import Inputs
+from nbhelpers.runtimes.inputs import Shapes
 from nbhelpers.tuning.rules import attention, gates, layouts, products, unread
 from nbhelpers.tuning.rules.graph import Graph, Rule
 
@@ -43,7 +41,7 @@ def rewrite(
     model: torch.nn.Module,
     inputs: Inputs,
     rules: Sequence[str],
-    shapes: profiles.Shapes | None = None,
+    shapes: Shapes | None = None,
 ) -> torch.nn.Module:
     """Return `model` with these rules applied, as a module that takes its tensors by position.
 
@@ -52,13 +50,11 @@ def rewrite(
     """
     if unknown := [name for name in rules if name not in RULES]:
         raise BadInput(f"There is no rule {unknown[0]!r}. The rules are: {', '.join(RULES)}.")
-    model, ranges = tracing.runnable(model), profiles.as_ranges(shapes)
-    graph = Graph(model, inputs, ranges)
+    graph = Graph(model, inputs, shapes)
 
     def checked(names: Sequence[str]) -> torch.nn.Module:
         module, _ = apply_rules(graph, names)
-        facts = (graph.examples, ranges, graph.output_names, graph.program)
-        require_same(Flat(model, inputs), module, *facts)
+        graph.trace.require_same(module)
         return module
 
     with suppress(Exception):  # then find the rules at fault, one at a time

@@ -10,9 +10,10 @@ import torch
 from torch import fx, nn
 from torch.export.graph_signature import OutputKind
 
-from nbhelpers.runtimes import profiles
-from nbhelpers.runtimes.exporting import tracing
+from nbhelpers.progress import quietly
 from nbhelpers.runtimes.exporting.calls import Inputs
+from nbhelpers.runtimes.exporting.tracing import Trace
+from nbhelpers.runtimes.inputs import Shapes
 from nbhelpers.vision.rewrites.convs import conv_with
 
 aten = torch.ops.aten
@@ -43,13 +44,12 @@ class Graph:
     `nn.Conv2d`, with any batch norm, scale or shift that followed it folded in.
     """
 
-    def __init__(self, model: nn.Module, inputs: Inputs, ranges: profiles.Ranges) -> None:
-        self.examples = tracing.examples_for(model, inputs, ranges)
-        self.program, self.output_names = tracing.trace(model, inputs, ranges)
+    def __init__(self, model: nn.Module, inputs: Inputs, shapes: Shapes | None) -> None:
+        self.trace = Trace(model, inputs, shapes).run()
         self.module: Any = fx.GraphModule(nn.Module(), fx.Graph())
         self._parts = 0
-        with tracing.exporting(), torch.no_grad():
-            self._copy_nodes(self.program.run_decompositions({}))
+        with quietly(), torch.no_grad():
+            self._copy_nodes(self.trace.program.run_decompositions({}))
             for node in self.nodes:
                 if node.target is aten.conv2d.default and is_image_batch(node):
                     self._make_conv(node)
@@ -108,7 +108,7 @@ class Graph:
     def _copy_nodes(self, program: Any) -> None:
         """Copy a program's nodes, but compute those that are constant and skip plain copies."""
         graph, held = self.module.graph, dict[Any, Any]()
-        values, names = program.state_dict | program.constants, iter(self.examples)
+        values, names = program.state_dict | program.constants, iter(self.trace.inputs.examples)
         known = {
             node: graph.placeholder(next(names)) if spec.target is None else values[spec.target]
             for node, spec in zip(

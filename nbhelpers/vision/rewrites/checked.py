@@ -10,6 +10,7 @@ from torch import nn
 from nbhelpers.errors import BuildFailed, WrongAnswer
 from nbhelpers.runtimes.baselines import cast, copy_of
 from nbhelpers.runtimes.exporting.before_after import require_same
+from nbhelpers.runtimes.inputs import ModelInputs
 
 SIDES = ((64, 96), (224, 224), (32, 32))
 
@@ -29,7 +30,7 @@ def checked(model: nn.Module, rewritten: nn.Module, *shapes: Sequence[int]) -> n
         except Exception:  # the model's own code
             continue
         try:
-            require_same(before, after, {"x": x}, {})
+            require_same(before, after, ModelInputs({"x": x}))
         except (WrongAnswer, BuildFailed) as error:
             warnings.warn(
                 f"This rewrite does not suit the model, and was left out. {error}", stacklevel=3

@@ -1,0 +1,201 @@
+"""The two forms that a model comes in: a PyTorch module, and an ONNX file."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from nbhelpers.benchmarking.subject import Reference, Subject
+from nbhelpers.benchmarking.variant import Variant, runnable_here
+from nbhelpers.errors import BadInput
+from nbhelpers.measuring.complexity import count
+from nbhelpers.measuring.distance import limit_for
+from nbhelpers.measuring.tensors import DTYPES, tensors_in
+from nbhelpers.runtimes.baselines import cast
+from nbhelpers.runtimes.exporting import calls, tracing
+from nbhelpers.runtimes.exporting.export import export_onnx
+from nbhelpers.runtimes.exporting.quantize import onnx_to_fp16
+from nbhelpers.runtimes.inputs import ModelInputs, Shapes, as_ranges
+from nbhelpers.runtimes.onnx_file import OnnxFile
+from nbhelpers.runtimes.running.ort_runner import OrtRunner
+from nbhelpers.shipping.verify import OWN_REFERENCE
+from nbhelpers.tuning.rules import Graph, apply_rules
+
+
+def subject_of(
+    model: Any,
+    given: Any,
+    shapes: Shapes | None,
+    device: str,
+    scratch: Path,
+    reference: Any = None,
+    keep_fp32: Sequence[str] = (),
+) -> Subject:
+    """Tell a module from a file. Nothing after this asks which it was."""
+    module, ranges = tracing.runnable(model), as_ranges(shapes)
+
+    def described(tensors: dict[str, torch.Tensor], ranges: Shapes) -> ModelInputs:
+        if unknown := [name for name in ranges if name not in tensors]:
+            raise BadInput(f"shapes names {unknown[0]!r}, but the inputs are {list(tensors)}.")
+        moved = {n: x.detach().to(device, copy=True).contiguous() for n, x in tensors.items()}
+        return ModelInputs(moved, ranges)
+
+    if isinstance(module, torch.nn.Module):
+        if reference is not None:
+            raise BadInput("reference= is for an ONNX file. A module's is itself, in FP32.")
+        place = described(calls.name_inputs(module, given), ranges), device, scratch
+        arguments, by_keyword = calls.arguments(module, given), isinstance(given, Mapping)
+        return ModuleSubject(type(model).__name__, *place, module, arguments, by_keyword)
+    if not isinstance(model, str | Path):
+        raise BadInput(f"The model must be an nn.Module or an ONNX file, not {type(model)}.")
+    file = OnnxFile(model)
+    tensors = calls.in_order(given, [v.name for v in file.inputs], f"{file.path.name} takes")
+    fixed = {name: [list(x.shape)] * 3 for name, x in tensors.items()}
+    place = described(tensors, fixed | ranges), device, scratch
+    facts: Any = {"file": file.path, "unchecked": OWN_REFERENCE if reference is None else ""}
+    by_keyword = isinstance(given, Mapping)
+    return FileSubject(file.path.name, *place, file, reference, by_keyword, keep_fp32, **facts)
+
+
+@dataclass
+class ModuleSubject(Subject):
+    """A module. `arguments` has its constants as well as its tensors."""
+
+    model: torch.nn.Module
+    arguments: dict[str, Any]
+    by_keyword: bool
+
+    def variants(self, names: Sequence[str] | None, precision: str | None) -> list[Variant]:
+        if names is None:
+            names = runnable_here(self.device)
+            precision = precision or ("fp16" if self.device == "cuda" else "fp32")
+        return [
+            Variant("eager", "fp32"),
+            *(Variant.parse(n, precision, self.device) for n in names),
+        ]
+
+    def precision_for(self, wanted: str | None) -> str:
+        return wanted or "fp32"
+
+    def inputs_for(self, precision: str) -> ModelInputs:
+        return self.inputs.in_type(DTYPES[precision])
+
+    def tolerance_for(self, precision: str, given: float | None) -> float | None:
+        return given
+
+    def as_module(self) -> "ModuleSubject":
+        return self
+
+    def halved(self) -> "ModuleSubject | None":
+        """Return the same model on half the batch; None if its batch is not fixed and even."""
+        batch, *others = {len(x) if x.ndim else 1 for x in self.inputs.examples.values()}
+        if others or batch % 2 or self.inputs.axes:
+            return None
+        half = ModelInputs({name: x[: batch // 2] for name, x in self.inputs.examples.items()})
+        return self._made.setdefault("half", replace(self, inputs=half))
+
+    def graph(self, precision: str) -> Graph:
+        if ("graph", precision) not in self._made:
+            self._made["graph", precision] = Graph(*self.module(precision), self.inputs.shapes)
+        return self._made["graph", precision]
+
+    def module(
+        self, precision: str, rules: Sequence[str] = (), channels_last: bool = False
+    ) -> tuple[Any, Any]:
+        """Return a copy of the module in this precision, with these rules, and its arguments."""
+        inputs = self.inputs_for(precision)
+        if rules:
+            model, _ = apply_rules(self.graph(precision), rules)
+            return cast(model, None, channels_last), inputs.call
+        given = self.arguments | inputs.examples
+        model = cast(self.model, DTYPES[precision], channels_last, self.device)
+        return model, given if self.by_keyword else list(given.values())
+
+    def _reference(self) -> Reference:
+        form, inputs = self.module("fp32"), self.inputs_for("fp32")
+        with torch.no_grad():
+            (watched := tracing.Watched(*form))(*inputs.call)
+        watched.refuse_state(inputs.call)
+        model, macs = calls.Flat(*form), None
+        with suppress(Exception):  # the counter cannot follow every model
+            macs = count(model, *inputs.call).macs
+        params = sum(weight.numel() for weight in model.parameters())
+        return Reference(model, watched.seen.outputs, params, macs)
+
+    def _write_onnx(self, path: Path, precision: str, rules: Sequence[str]) -> Path:
+        # A trial checks the result, but only the export knows which sizes are in doubt.
+        check = bool(self.inputs.axes)
+        return export_onnx(*self.module(precision, rules), path, self.inputs.shapes, check=check)
+
+
+@dataclass
+class FileSubject(Subject):
+    """An ONNX file. `given` is its reference: a module, a function, its outputs, or None."""
+
+    model: OnnxFile
+    given: Any
+    by_keyword: bool
+    keep_fp32: Sequence[str]
+
+    def variants(self, names: Sequence[str] | None, precision: str | None) -> list[Variant]:
+        if names is None:
+            names = [n for n in runnable_here(self.device) if "onnx" in n or n == "tensorrt"]
+        variants = [Variant("onnxruntime", self.model.precision)]
+        for name in names:
+            asked = Variant.parse(name, None, self.device)
+            wanted = name.partition(":")[2] or precision or ("fp16" if self.keep_fp32 else None)
+            plain = Variant(asked.backend, self.precision_for(wanted))
+            variants += [plain, replace(plain, tuned=asked.tuned)]
+        return variants
+
+    def precision_for(self, wanted: str | None) -> str:
+        own = self.model.precision
+        if wanted not in (None, own) and (own, wanted) != ("fp32", "fp16"):
+            raise BadInput(f"This ONNX file is in {own}, and only fp32 converts, to fp16 alone.")
+        return wanted or own
+
+    def inputs_for(self, precision: str) -> ModelInputs:
+        return self.inputs
+
+    def tolerance_for(self, precision: str, given: float | None) -> float | None:
+        # A file that is converted to FP16 still returns FP32, which says nothing of its error.
+        narrow = given is None and precision in ("fp16", "bf16")
+        return limit_for(DTYPES[precision]) if narrow else given
+
+    def as_module(self) -> ModuleSubject:
+        raise BadInput("PyTorch cannot run or rewrite an ONNX file. Give the module instead.")
+
+    def _reference(self) -> Reference:
+        given, names = self.given, [value.name for value in self.model.model.graph.output]
+        facts = names, *self.model.count([x.shape for x in self.inputs.call])
+        if callable(given):
+            is_module = isinstance(given, torch.nn.Module)
+            return Reference(self._called_like_the_file(given) if is_module else given, *facts)
+        runner, against = OrtRunner(self.model.path), "against ONNX Runtime on the CPU"
+        if given is None:
+            return Reference(runner, *facts, caveat=f", {against}")
+        if isinstance(given, Mapping) and given.keys() == set(names):
+            given = [given[name] for name in names]
+        return Reference(runner, *facts, tensors_in(given), f"; all but the first {against}")
+
+    def _called_like_the_file(self, module: torch.nn.Module) -> calls.Flat:
+        """Return an FP32 copy of a module that takes the file's inputs, in the file's order."""
+        examples, parameters = self.inputs.examples, inspect.signature(module.forward).parameters
+        takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+        by_name = examples.keys() <= parameters.keys() or (self.by_keyword and takes_any)
+        module = cast(module, torch.float32, device=self.device)
+        flat = calls.Flat(module, examples if by_name else self.inputs.call)
+        flat.keywords = list(examples) if by_name else None
+        flat.register_forward_pre_hook(
+            lambda _, call: tuple(x.float() if x.is_floating_point() else x for x in call)
+        )
+        return flat
+
+    def _write_onnx(self, path: Path, precision: str, rules: Sequence[str]) -> Path:
+        if precision == self.model.precision:
+            return self.model.path
+        return onnx_to_fp16(self.model.path, path, self.keep_fp32)
