@@ -8,14 +8,7 @@ import torch.nn.functional as F
 
 from nbhelpers.runtimes.libraries import import_tensorrt
 
-TYPES = {
-    "FLOAT": torch.float32,
-    "HALF": torch.float16,
-    "BF16": torch.bfloat16,
-    "INT32": torch.int32,
-    "INT64": torch.int64,
-    "BOOL": torch.bool,
-}
+TYPES = ("float32", "float16", "bfloat16", "int32", "int64", "bool")  # so named in both libraries
 # For other operations, such as TANH, SUB and ABS, PyTorch has TensorRT's name in lower case.
 _TORCH_NAMES = {
     "SUM": "add",
@@ -55,6 +48,7 @@ def _run(layer: Any, inputs: list[torch.Tensor]) -> dict[Any, torch.Tensor]:
     trt = import_tensorrt()
     kind = trt.ILayer.type.fget(layer).name  # some layers have a `type` that means something else
     outputs = [layer.get_output(i) for i in range(layer.num_outputs)]
+    types = {getattr(trt, name): getattr(torch, name) for name in TYPES}
     try:
         # A network hands out plain ILayer objects, which hide their settings.
         classes = {name.upper(): name for name in dir(trt)}
@@ -63,7 +57,7 @@ def _run(layer: Any, inputs: list[torch.Tensor]) -> dict[Any, torch.Tensor]:
         results = made if isinstance(made, tuple) else (made,)
         if [result.shape for result in results] != [tuple(output.shape) for output in outputs]:
             raise NotImplementedError
-        return {x: y.to(TYPES[x.dtype.name]) for x, y in zip(outputs, results, strict=True)}
+        return {x: y.to(types[x.dtype]) for x, y in zip(outputs, results, strict=True)}
     except Exception as error:  # whatever is not followed exactly must never be called right
         raise CannotJudge(f"The checker cannot follow your {kind} layer.") from error
 
@@ -105,11 +99,10 @@ def _compute(kind: str, layer: Any, inputs: list[torch.Tensor]) -> Any:
             spans = [(k - 1) * d + 1 for k, d in zip(kernel.shape[2:], dilation, strict=True)]
             padded = _pad(layer, x, spans)
             return F.conv2d(padded, kernel, bias, stride, 0, dilation, layer.num_groups)
-        case "POOLING", [x] if layer.type.name == "MAX":
+        case "POOLING", [x] if layer.type.name in ("MAX", "AVERAGE"):
             window, stride = tuple(layer.window_size_nd), tuple(layer.stride_nd)
-            return F.max_pool2d(_pad(layer, x, window, -torch.inf), window, stride)
-        case "POOLING", [x] if layer.type.name == "AVERAGE":
-            window, stride = tuple(layer.window_size_nd), tuple(layer.stride_nd)
+            if layer.type.name == "MAX":
+                return F.max_pool2d(_pad(layer, x, window, -torch.inf), window, stride)
             padding_counts = float(not layer.average_count_excludes_padding)
             counted = _pad(layer, torch.ones_like(x), window, padding_counts)
             means = F.avg_pool2d(_pad(layer, x, window), window, stride)

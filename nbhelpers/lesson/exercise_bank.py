@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 RIGHT = "right"
+Answer = Callable[..., Any]  # the reader's function
 Answers = Iterator[tuple[str, Any]]
 
 
@@ -26,16 +27,17 @@ class Exercise:
     answers: Callable[..., Answers]
     cases: tuple[tuple[Any, ...], ...]
     run: Callable[..., Any]  # calls the reader's function on a case, and gives plain values
+    exports: bool  # the answer must export, with the first axis of each tensor left open
 
 
 EXERCISES: dict[str, Exercise] = {}
 
 
-def exercise(*cases: tuple[Any, ...], run: Callable[..., Any] = operator.call) -> Any:
+def exercise(*cases: Any, run: Callable[..., Any] = operator.call, exports: bool = False) -> Any:
     """Register a function as an exercise. Each case is a tuple of its arguments."""
 
     def register(answers: Callable[..., Answers]) -> None:
-        EXERCISES[answers.__name__] = Exercise(answers, cases, run)
+        EXERCISES[answers.__name__] = Exercise(answers, cases, run, exports)
 
     return register
 
@@ -105,7 +107,7 @@ def batch_range(seen: list[int]) -> Answers:
     yield "The median may be rare: make opt the commonest size.", (low, median(seen), high)
 
 
-def _require_contiguous(answer: Callable[..., Any], *case: Any) -> Any:
+def _require_contiguous(answer: Answer, *case: Any) -> Any:
     made = answer(*case)
     for array in made if isinstance(made, list | tuple) else []:
         if hasattr(array, "shape") and not torch.as_tensor(array).is_contiguous():
@@ -140,7 +142,7 @@ def image_shapes(batch: int, low: int, usual: int, high: int) -> Answers:
     yield "The batch must be able to fall to 1.", {"x": [(batch, 3, low, low), *larger]}
 
 
-@exercise((random_tensor(2, 4, 3, 3),), (random_tensor(5, 2, 2, 2),), (random_tensor(1, 3, 2, 2),))
+@exercise(*[(random_tensor(batch, batch + 2, 3, 3),) for batch in (2, 5, 1)], exports=True)
 def flatten_any_batch(x: torch.Tensor) -> Answers:
     yield RIGHT, x.flatten(1)
     yield "That merges the images: keep axis 0.", x.flatten()
@@ -159,6 +161,7 @@ def ctc_collapse(tokens: list[int], blank: int) -> Answers:
 @exercise(
     (random_tensor(2, 3, 6), torch.tensor([6, 2])),
     (random_tensor(3, 2, 5), torch.tensor([1, 5, 3])),
+    exports=True,
 )
 def masked_mean(x: torch.Tensor, lengths: torch.Tensor) -> Answers:
     masked = x * (torch.arange(x.shape[-1]) < lengths[:, None, None])
@@ -277,3 +280,20 @@ def files_per_second(decode_ms: float, threads: int, engine_ms: float, batch: in
 def not_exactly_once(files: list[str], scored: list[str]) -> Answers:
     yield RIGHT, [file for file in files if scored.count(file) != 1]
     yield "A file scored twice counts too.", [file for file in files if file not in scored]
+
+
+@exercise((30, 9, 3, 64, 256), (32, 32, 4, 128, 8192))
+def cache_bytes(blocks: int, heads: int, group: int, head_size: int, slots: int) -> Answers:
+    right = blocks * 2 * (heads // group) * slots * head_size * 2
+    yield RIGHT, right
+    yield "That is half. A slot holds a key and a value, and a number takes two bytes.", right // 2
+    yield "Heads that share their keys and values store them only once.", right * group
+
+
+@exercise((torch.tensor([0, 2, 5]), 6, 3), (torch.tensor([4]), 8, 2), exports=True)
+def visible_slots(positions: torch.Tensor, slots: int, window: int) -> Answers:
+    age = positions[:, None] - torch.arange(slots)
+    yield RIGHT, (age >= 0) & (age < window)
+    yield "Off by one: the window includes the token itself.", (age >= 0) & (age <= window)
+    yield "Off by one: a token sees its own slot.", (age > 0) & (age <= window)
+    yield "A token must not see the slots after it.", age < window

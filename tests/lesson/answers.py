@@ -5,6 +5,7 @@ A body that is one expression is returned.
 """
 
 RIGHT, WRONG, UNKNOWN = "right, on every case", "not yet", "cannot judge"
+NO_EXPORT = "The values are right, but it does not export"
 
 LAYERS = """
 def relu(network, x, kind="RELU", **settings):
@@ -103,6 +104,8 @@ ANSWERS = {
     "dense_constants": {
         "np.ascontiguousarray(weight.numpy().T), bias.numpy().reshape(1, -1)": RIGHT,
         "weight.T, bias[None]": "contiguous",
+        "weight.T.contiguous().double(), bias[None].double()": "it gave float64 values",
+        "weight.T.contiguous(), bias.numpy()[None].astype(float)": "in item 1, it gave float64",
         "weight.numpy().T, bias.numpy()[None]": "contiguous",
         "weight.T.clone(), bias[None]": "contiguous",
         "weight.reshape(weight.shape[::-1]), bias[None]": "A reshape",
@@ -123,6 +126,11 @@ ANSWERS = {
     },
     "flatten_any_batch": {
         "x.view(x.size(0), -1)": RIGHT,
+        "x.reshape(-1, math.prod(x.shape[1:]))": RIGHT,
+        "x.view(len(x), -1)": NO_EXPORT,
+        "x.view(int(x.shape[0]), -1)": NO_EXPORT,
+        "torch.stack([image.flatten() for image in x])": NO_EXPORT,
+        "x.numpy().reshape(x.shape[0], -1)": NO_EXPORT,
         "x.view(1, -1)": "fixes the batch",
         "x.view(2, -1)": WRONG,
         "x.flatten(1).squeeze()": WRONG,
@@ -138,7 +146,8 @@ ANSWERS = {
         "(t for t, _ in groupby(tokens) if t != blank)": "it gave a generator, not [1, 1, 2]",
     },
     "masked_mean": {
-        "x.cumsum(-1)[torch.arange(len(x)), :, lengths - 1] / lengths[:, None]": RIGHT,
+        "x.cumsum(-1)[torch.arange(x.shape[0]), :, lengths - 1] / lengths[:, None]": RIGHT,
+        "torch.stack([clip[:, :n].mean(-1) for clip, n in zip(x, lengths)])": NO_EXPORT,
         "x.mean(-1)": "The padding is in",
         "x.sum(-1) / lengths[:, None]": "not zero",
         "mask = torch.arange(x.shape[-1]) <= lengths[:, None, None]\n"
@@ -240,6 +249,11 @@ ANSWERS = {
         "pool(network, relu(network, x, 'CLIP', alpha=0, beta=6))": WRONG,
         "pool(network, relu(network, x), padding_mode=trt.PaddingMode.EXPLICIT_ROUND_UP)": WRONG,
         "network.add_activation(x, trt.ActivationType.RELU)": "such as layer.get_output(0)",
+        "pool(network, network.add_activation(x, trt.ActivationType.RELU))": (
+            "incompatible function arguments. If you have used a layer as a tensor"
+        ),
+        "network.add_activation(x, trt.ActivationType.RELU).shape": "use its `.get_output(0)`",
+        "network.mark_output(pool(network, relu(network, x)))": "only changes something",
         "pool(network, relu(network, x))\npass": "`return`",
         "pool(network, relu(network, x, 'SOFTSIGN'))": UNKNOWN,
         "pool(network, out(network.add_softmax(x)))": UNKNOWN,
@@ -266,7 +280,13 @@ ANSWERS = {
         "two = out(network.add_constant((1,) * len(x.shape), np.int64([2])))\n"
         "return both(network, 'POW', cast(network, x), cast(network, two))": RIGHT,
         "cast(network, both(network, 'PROD', x, x))": "overflowed",
-        "both(network, 'PROD', x, x)": "cast first",
+        "both(network, 'PROD', x, x)": "Cast up before the product",
+        "y = cast(network, x); return cast(network, both(network, 'PROD', y, y), 'float16')": (
+            "Your result is in FP16"
+        ),
+        "y = cast(network, cast(network, x), 'float16'); return both(network, 'PROD', y, y)": (
+            "do not cast down again"
+        ),
         "y = cast(network, x); return both(network, 'SUM', y, y)": "at index",
         "y = cast(network, x, 'bfloat16')\n"
         "return cast(network, both(network, 'PROD', y, y))": WRONG,
@@ -296,6 +316,9 @@ ANSWERS = {
         "profile(builder, (batch, 1), (batch, usual), (batch, most))": "One short text",
         "profile(builder, (1, 1), (1, usual), (batch, most))": "for opt, it gave (1, 64), not",
         "profile(builder, (1, 1), (batch, usual), (batch, most), name='ids')": "named x",
+        "builder.create_optimization_profile().set_shape('x', (1, 1), (2, 2), (3, 3))": (
+            "`set_shape`, gives None"
+        ),
         "(1, 1), (batch, usual), (batch, most)": "tuple, where there should be a profile",
     },
     "profile_for_each": {
@@ -315,7 +338,10 @@ ANSWERS = {
     "mark_everything": {
         "[network.mark_output(layer.get_output(0)) for layer in network]; return network": RIGHT,
         "network": "Nothing new",
-        "network.mark_output(network[0].get_output(0)); return network": WRONG,
+        "[network.mark_output(layer.get_input(0)) for layer in network]; return network": (
+            "mark outputs, not inputs"
+        ),
+        "network.mark_output(network[1].get_output(0)); return network": WRONG,
         "[network.mark_output(layer.get_output(0)) for layer in network]\npass": "`return`",
         "[layer.get_output(0) for layer in network]": "where there should be the network",
     },
@@ -328,6 +354,10 @@ ANSWERS = {
     },
     "visible_slots": {
         "torch.ones(slots, slots).tril().triu(1 - window).bool()[positions]": RIGHT,
+        "torch.ones(slots, slots).tril().triu(1 - window)[positions]": "float32 values of shape",
+        "torch.ones(slots, slots).tril().triu(1 - window).long()[positions]": "not bool values",
+        "ages = [position.item() - torch.arange(slots) for position in positions]\n"
+        "return torch.stack([(age >= 0) & (age < window) for age in ages])": NO_EXPORT,
         "torch.ones(slots, slots).tril().triu(-window).bool()[positions]": "includes the token",
         "torch.ones(slots, slots).tril(-1).triu(-window).bool()[positions]": "its own slot",
         "torch.arange(slots) > positions[:, None] - window": "slots after it",

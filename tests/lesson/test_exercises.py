@@ -93,11 +93,19 @@ def test_an_answer_gets_its_verdict(name, body, said):
 def test_slips_are_described_in_the_readers_terms(name):
     assert "it raised ZeroDivisionError" in repr(verdict_on(name, "1 / 0"))
     for body in ("print(1); pass", "answer = 1"):
-        assert "Does it end with a `return`?" in repr(verdict_on(name, body))
+        assert "It gave None. End with `return`" in repr(verdict_on(name, body))
     for body in ("'hm'", "object()", "[]", "(1, 2)", "{}", "torch.ones(2, 2)", "float('nan')"):
         said = repr(verdict_on(name, body))
         assert said.startswith(f"{name}: {WRONG}")
         assert not re.search("0x|raised", said), said
+
+
+def test_an_exercise_that_speaks_of_export_exports_the_answer():
+    for notebook in CELLS.values():
+        for task, stub in pairwise(notebook):
+            if "# your answer" in stub:
+                name = re.search(r"check\((\w+)\)", stub)[1]
+                assert EXERCISES[name].exports == ("export" in task), name
 
 
 def test_only_an_exercise_can_be_checked():
