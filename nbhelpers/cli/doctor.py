@@ -10,6 +10,7 @@ from packaging.version import Version
 
 from nbhelpers import machine
 from nbhelpers.errors import Unavailable
+from nbhelpers.lesson.compilers import missing_tools
 from nbhelpers.paths import NOTEBOOKS
 
 # Compute capabilities that TensorRT-RTX supports in full. Turing lacks FP32 matrix products there.
@@ -36,13 +37,10 @@ def diagnose(facts: dict[str, Any], torch_needed: Requirement | None) -> list[Pr
     elif facts["driver_cuda"] and not facts["gpu"]:
         cause = f"There is a driver (CUDA {facts['driver_cuda']}), but PyTorch sees no GPU"
         if Version(facts["driver_cuda"]) < Version("13"):
-            problems.append(
-                (f"{cause}: the pinned set needs CUDA 13", "sudo ubuntu-drivers install 580")
-            )
+            why, fix = "the pinned set needs CUDA 13", "sudo ubuntu-drivers install 580"
         else:
-            problems.append(
-                (f"{cause}: it is a CPU build, or CUDA_VISIBLE_DEVICES hides it", reinstall)
-            )
+            why, fix = "it is a CPU build, or CUDA_VISIBLE_DEVICES hides it", reinstall
+        problems.append((f"{cause}: {why}", fix))
     if facts["system"] != "Darwin" and not {"tensorrt", "tensorrt-rtx"} & versions.keys():
         problems.append(("TensorRT is not installed", reinstall))
     if {"torch-tensorrt", "torch-tensorrt-rtx"} <= versions.keys():
@@ -86,6 +84,8 @@ def doctor(args: argparse.Namespace) -> int:
             problems.append((str(error).partition(". Run:")[0], fix))
         if missing["gpu"]:
             problems.append((missing["gpu"], fix))
+    if tools := missing_tools(gpu=bool(facts["gpu"])):
+        problems.append(tools)
 
     print()
     for notebook in sorted(NOTEBOOKS.glob("[0-9]*.ipynb")):
@@ -100,11 +100,8 @@ def doctor(args: argparse.Namespace) -> int:
 
 
 def _torch_needed() -> Requirement | None:
-    for package in ("torch-tensorrt", "torch-tensorrt-rtx"):
-        if machine.version(package):
-            for requirement in map(Requirement, metadata.requires(package) or []):
-                if requirement.name == "torch" and (
-                    not requirement.marker or requirement.marker.evaluate()
-                ):
-                    return requirement
+    for package in filter(machine.version, ("torch-tensorrt", "torch-tensorrt-rtx")):
+        for needed in map(Requirement, metadata.requires(package) or []):
+            if needed.name == "torch" and (not needed.marker or needed.marker.evaluate()):
+                return needed
     return None

@@ -141,15 +141,14 @@ def strip_run_details(notebook: Any, metadata: Any, folder: str = "<notebooks>")
             output.get("data", {}).pop(WIDGET, None)
             if output.get("name") == "stderr":
                 print(output.text, file=sys.stderr)
-            elif output.get("name") == "stdout":
+                continue
+            if output.get("name") == "stdout":
                 output.text = output.text.replace(str(cache_folder()), "<cache>")
                 output.text = output.text.replace(folder, "<notebooks>")
                 if kept and kept[-1].get("name") == "stdout":
                     kept[-1].text += output.text
-                else:
-                    kept.append(output)
-            else:
-                kept.append(output)
+                    continue
+            kept.append(output)
         if cell.cell_type == "code":
             cell.outputs = kept
     return notebook

@@ -13,6 +13,7 @@ from IPython import get_ipython
 from nbhelpers.display.tables import caveat, table
 from nbhelpers.errors import BadInput, Unavailable
 from nbhelpers.lesson import gate
+from nbhelpers.lesson.compilers import missing_tools
 from nbhelpers.measuring.memory import release_unused
 from nbhelpers.measuring.results import Results
 from nbhelpers.paths import DATA, cache_folder, recording_to
@@ -26,7 +27,12 @@ FULL_SCALE_GB = 20  # of free GPU memory
 
 @dataclass(frozen=True, repr=False)
 class Lesson:
-    """What a notebook can run here, its results, and a folder for the files that it makes."""
+    """What a notebook can run here. As the last value of a cell, it says that in words.
+
+    `gpu` says whether engines run, and `builder` whether they build. `scale` is `"quick"` with no
+    GPU, `"full"` with 20 GB free and otherwise `"small"`, unless `NBHELPERS_SCALE` names one.
+    `results` holds the notebook's rows, and `folder` is for the files that it makes.
+    """
 
     gpu: bool
     builder: bool
@@ -36,10 +42,11 @@ class Lesson:
 
     @property
     def device(self) -> str:
+        """Where to put tensors: `"cuda"` if engines run here, and otherwise `"cpu"`."""
         return "cuda" if self.gpu else "cpu"
 
     def pick(self, *, quick: T, full: T, small: T | None = None) -> T:
-        """Choose a count or a sweep by the scale. `small` is for a GPU with little memory free."""
+        """Return the argument that `scale` names. Where `small` is not given, `quick` stands in."""
         if self.scale == "small" and small is not None:
             return small
         return full if self.scale == "full" else quick
@@ -51,7 +58,8 @@ class Lesson:
             release_unused()
 
     def __repr__(self) -> str:
-        return f"{self._what_runs()}\n{caveat(self.results)}".strip()
+        tools = ". Fix: ".join(missing_tools(self.gpu) or ())
+        return "\n".join(filter(None, [self._what_runs(), tools, caveat(self.results)]))
 
     def _what_runs(self) -> str:
         if recording_to():
@@ -64,14 +72,19 @@ class Lesson:
         else:
             skipped = "GPU cells" if self.builder else "TensorRT's cells"
             where = f"{skipped} are skipped ({why_missing('gpu')}); GPU timings are recorded ones"
-        return f"{where}. Scale: {self.scale}."
+        stored = "Until you run them, the cells below show STORED OUTPUTS, from an earlier run."
+        return f"{where}. Scale: {self.scale}.\n{stored}"
 
 
 def setup(name: str = "notebook", model: str = "model") -> Lesson:
-    """Seed PyTorch, switch the cell gate on, and find out what this machine can run.
+    """Seed PyTorch, have `# needs:` cells skipped where they cannot run, and return a `Lesson`.
 
-    With a GPU the results start empty, and rows are named `model` unless they say otherwise.
+    With a GPU its results start empty, and rows are named `model` unless they say otherwise.
     Without one they are those recorded for the notebook `name`.
+
+    Example:
+        lesson = setup("my_notebook", model="ResNet-50")
+        batch = lesson.pick(quick=4, small=32, full=128)
     """
     if (need := gate.required()) and (reason := why_missing(need)):
         raise Unavailable(f"NBHELPERS_REQUIRE={need}, but {reason}.")

@@ -1,3 +1,5 @@
+import sys
+
 import nbformat
 import pytest
 from nbclient import NotebookClient
@@ -35,6 +37,17 @@ def test_in_a_kernel_with_no_gpu(tmp_path, monkeypatch):
 def test_a_cell_that_can_run_is_untouched():
     lines = ["# needs: builder\n", "x = 1\n"]
     assert gate.gate(lines) == lines
+
+
+def test_the_first_cell_says_that_the_outputs_below_it_are_stored():
+    assert "the cells below show STORED OUTPUTS" in repr(setup())
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux is checked")
+def test_the_first_cell_names_a_missing_compiler_and_its_cure(monkeypatch):
+    monkeypatch.setenv("CC", "no-such-compiler")
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    assert "(no-such-compiler). Fix: sudo apt install build-essential" in repr(setup())
 
 
 @pytest.mark.parametrize("name", ["NBHELPERS_SCALE", "NBHELPERS_REQUIRE"])
