@@ -53,6 +53,20 @@ def test_scattered_samples_warn(taking):
         measure(taking(*[0.3, 0.1] * 20), repetitions=20)
 
 
+@pytest.mark.parametrize(
+    ("events_ms", "median_ms", "clock"), [(9.9, 9.9, "CUDA events"), (0.01, 10, "wall clock")]
+)
+def test_events_count_only_if_they_saw_the_work(taking, monkeypatch, events_ms, median_ms, clock):
+    event = SimpleNamespace(record=lambda stream: None, elapsed_time=lambda end: events_ms)
+    monkeypatch.setattr(torch.cuda, "Event", lambda enable_timing: event)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    memory = ("memory_allocated", "max_memory_allocated", "reset_peak_memory_stats")
+    for name in ("synchronize", "current_stream", *memory):
+        monkeypatch.setattr(torch.cuda, name, lambda: 0)
+    timing = measure(taking(0.01), repetitions=5)
+    assert (timing.median_ms, timing.clock) == (pytest.approx(median_ms), clock)
+
+
 def test_autograd_is_off_and_the_output_is_kept():
     assert measure(torch.is_grad_enabled, repetitions=1).output is False
 
@@ -82,7 +96,10 @@ def test_bad_arguments_are_named():
 @pytest.mark.gpu
 @pytest.mark.parametrize("on_side_stream", [False, True])
 def test_gpu_work_is_seen_on_any_stream(on_side_stream):
-    """This compares two clocks on one piece of work; it asserts nothing about speed."""
+    """This compares two clocks on one piece of work; it asserts nothing about speed.
+
+    Either clock may give the time: on a card that others use, the wait outlasts the events.
+    """
     stream = torch.cuda.Stream() if on_side_stream else torch.cuda.current_stream()
 
     def work():
@@ -97,4 +114,3 @@ def test_gpu_work_is_seen_on_any_stream(on_side_stream):
         torch.cuda.synchronize()
         waited.append(1000 * (time.perf_counter() - started))
     assert timing.median_ms == pytest.approx(np.median(waited), rel=0.1)
-    assert timing.clock == ("wall clock" if on_side_stream else "CUDA events")
