@@ -35,9 +35,9 @@ def wait_for(name):
         time.sleep(0.1)
 
 def stream(text):
-    yield f"{text} and"
-    wait_for("the_rest")
-    yield f"{text} and the rest"
+    yield f"[{text[:9]}] of {len(text)} and"
+    wait_for(f"the_rest_of_{len(text)}")
+    yield f"[{text[:9]}] and the rest"
 
 for _ in progress(range(3), "Long enough for a bar"):
     time.sleep(0.6)
@@ -186,6 +186,7 @@ def test_widgets_work_and_say_when_they_cannot(page, course, widgets, tmp_path):
     Image.fromarray(cat).save(tmp_path / "phone.png", compress_level=0)
     assert (tmp_path / "phone.png").stat().st_size > 25_000_000
 
+    expect(show_cell(page, 'setup("01')).to_contain_text("the cells below show STORED OUTPUTS")
     output = show_cell(page, UPLOAD)
     for file, said, pictures in [
         (tmp_path / "<b>.png", "<b>.png is not an image", 0),
@@ -204,13 +205,27 @@ def test_widgets_work_and_say_when_they_cannot(page, course, widgets, tmp_path):
     expect(output).not_to_contain_text("FAILED")
     page.screenshot(path=tmp_path / "picker.png")
 
-    # An answer that is a generator shows as it comes.
+    # Enter sends the text without its outer spaces, and a generator's answer shows as it comes.
     streamed = show_cell(page, "stream)")
-    streamed.get_by_role("combobox").fill("<i>Once")
+    box = streamed.get_by_role("combobox")
+    box.fill("<i>Once ")
+    box.press("Enter")
+    expect(streamed).to_contain_text("[<i>Once] of 7 and")
+    (course / "notebooks/the_rest_of_7").touch()
+    expect(streamed).to_contain_text("[<i>Once] and the rest")
+
+    # A long text arrives whole and has a short echo. An interrupt leaves the answer so far.
+    box.fill("long" * 5000)
     page.get_by_role("button", name="Continue").click()
-    expect(streamed).to_contain_text("<i>Once and")
-    (course / "notebooks/the_rest").touch()
-    expect(streamed).to_contain_text("<i>Once and the rest")
+    expect(streamed).to_contain_text("of 20000 and")
+    expect(streamed.locator("b")).to_have_text("long" * 20 + "...")
+    command(page, "notebook:interrupt-kernel")
+    expect(streamed).to_contain_text("Stopped.")
+    assert "of 20000 and" in streamed.inner_text()
+    page.screenshot(path=tmp_path / "stopped.png")
+    box.fill("a" * 100_001)
+    box.press("Enter")
+    expect(streamed).to_contain_text("over the limit of 100000 characters")
 
     busy = {"code": "wait_for('the_end')"}
     on_panel(page, f"panel.sessionContext.session.kernel.requestExecute({busy})")

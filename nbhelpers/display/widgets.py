@@ -19,6 +19,7 @@ from nbhelpers.display.tables import AS_TEXT
 from nbhelpers.errors import NbhelpersError
 
 MAX_UPLOAD_MB = 40
+MAX_CHARACTERS = 100_000
 STYLED = f"{AS_TEXT} jp-RenderedHTMLCommon"  # the second gives a table the look of a cell's output
 # A widget dies with its kernel, and JupyterLab then shows an error in its place. This hides the
 # error, and hides the line that says to run the cell for as long as the widget is alive.
@@ -51,9 +52,11 @@ class _Form(anywidget.AnyWidget):
         list.append(...choices.map((choice) => new Option(choice)));
         Object.assign(input, { type: "text", value: choices[0], size: 50, hidden: false });
         input.setAttribute("list", list.id);
+        input.onkeydown = (e) => e.key === "Enter" && !e.isComposing && button.click();
         button.onclick = () => {
-          note.textContent = WAITING;
-          model.send(input.value);
+          const fits = input.value.length <= limit;
+          note.textContent = fits ? WAITING : ` That is over the limit of ${limit} characters.`;
+          if (fits) model.send(input.value.trim());
         };
         return;
       }
@@ -73,9 +76,10 @@ class _Form(anywidget.AnyWidget):
 
 
 def upload(label: str, accept: str, answer: Callable[[Path], Any]) -> None:
-    """Show a button that takes a file from the reader, and shows `answer(path)`.
+    """Show a button that reads `label`, takes a file of up to 40 MB, and shows `answer(path)`.
 
-    The answer may be a text, a table, a picture, a figure, or a tuple of them.
+    `accept` lists the kinds of file, such as `"image/*"` or `".wav,.mp3"`. The answer may be a
+    text, a table, a picture, a figure, or a tuple of them. The file is deleted afterwards.
     """
     limit, content = MAX_UPLOAD_MB * 10**6, bytearray()
     accept = accept.replace("image/*", "image/*,.heic,.heif")
@@ -97,16 +101,17 @@ def upload(label: str, accept: str, answer: Callable[[Path], Any]) -> None:
 
 
 def picker(label: str, choices: Sequence[str], answer: Callable[[str], Any]) -> None:
-    """Show a box for any text, which suggests `choices`, and a button that shows `answer(text)`.
+    """Show a box for any text, which suggests `choices`, and a button that reads `label`.
 
+    The button, or Enter, shows `answer(text)` for up to 100,000 characters, without outer spaces.
     The answer is as for `upload`. If it is a generator, each value replaces the one before.
     """
     output = ipywidgets.HTML()
 
     def received(_: Any, text: str, __: Any) -> None:
-        _fill(output, answer, text, text)
+        _fill(output, answer, text, text if len(text) <= 80 else f"{text[:80]}...")
 
-    _show({"label": label, "choices": list(choices)}, received, output)
+    _show({"label": label, "choices": list(choices), "limit": MAX_CHARACTERS}, received, output)
 
 
 def _show(settings: dict[str, Any], received: Callable[..., None], output: Any) -> None:
@@ -121,7 +126,7 @@ def _show(settings: dict[str, Any], received: Callable[..., None], output: Any) 
 
 
 def _fill(output: Any, answer: Callable[..., Any], given: Path | str, title: str) -> None:
-    output.value = "Working..."
+    output.value, shown = "Working...", ()
     with warnings.catch_warnings(record=True) as warned:
         warnings.filterwarnings("always", "Noisy timing")
         try:
@@ -129,11 +134,11 @@ def _fill(output: Any, answer: Callable[..., Any], given: Path | str, title: str
             for shown in result if isinstance(result, Generator) else [result]:
                 output.value = _titled(title, shown)
         except KeyboardInterrupt:
-            output.value = _titled(title, "Stopped.")
+            output.value = _titled(title, shown) + _as_html("Stopped.")
         except Exception as error:  # raised from a callback, it would go to a log that nobody reads
             problem = str(error) if isinstance(error, NbhelpersError) else repr(error)
             problem = problem.replace(str(given), title).replace(" Try --list-models.", "")
-            output.value = _titled(title, problem)
+            output.value = _titled(title, shown) + _as_html(problem)
     noisy = [str(w.message) for w in warned if str(w.message).startswith("Noisy timing")]
     if noisy:
         output.value += _as_html(noisy[0])
