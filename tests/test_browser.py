@@ -71,7 +71,8 @@ def lab(course, tmp_path_factory):
         "NBHELPERS_SCALE": "quick",
     }
     server = subprocess.Popen(
-        ["make", "lab", f"NOTEBOOKS={course / 'notebooks'}", f"ARGS={flags}"],
+        # With no READY, make never reinstalls the environment under the tests that are using it.
+        ["make", "lab", "READY=", f"NOTEBOOKS={course / 'notebooks'}", f"ARGS={flags}"],
         cwd=Path(__file__).parents[1],
         env=os.environ | settings,
         start_new_session=True,
