@@ -1,12 +1,9 @@
-"""Reading audio files.
-
-FFmpeg opens, decodes and resamples a file inside one filter graph, and hands over a minute at a
-time. A Python loop over the file's own short frames would hold the GIL, and threads could not
-read side by side.
-"""
+"""Reading audio files. One FFmpeg filter graph decodes and resamples a minute at a time, since a
+Python loop over a file's own short frames would hold the GIL against other reading threads."""
 
 import gc
 import re
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,8 +15,7 @@ from nbhelpers.errors import BadInput
 from nbhelpers.paths import StrPath, existing_file
 
 SAMPLE_RATE = 16_000
-MAX_SECONDS = 3600
-PIECE_SECONDS = 60
+MAX_SECONDS, MAX_BAD_PACKETS = 3600, 10_000
 # FFmpeg also reads playlists, which can name other files and hosts.
 CONTAINERS = "wav,w64,flac,ogg,mp3,mov,matroska,aac,aiff,caf,au,nistsphere"
 OPTIONS = f"streams='a:0':dec_threads=1:format_opts='format_whitelist={CONTAINERS}'"
@@ -31,7 +27,10 @@ def duration(path: StrPath) -> float:
 
 
 def load_audio(path: StrPath) -> torch.Tensor:
-    """Return up to an hour of WAV, FLAC, OGG, MP3, M4A or WebM as 1-D float32, mono, at 16 kHz."""
+    """Read up to an hour of WAV, FLAC, OGG, MP3, M4A or WebM as 1-D float32, mono, at 16 kHz.
+
+    It returns what FFmpeg decodes, and warns if that is 0.15 s less than FFmpeg expected.
+    """
     pieces = [piece.mean(axis=1) for piece in _pieces(path)]
     if not pieces or not all(np.isfinite(piece).all() for piece in pieces):
         raise BadInput(f"The audio file {path} holds no samples, or NaN or infinite ones.")
@@ -40,9 +39,9 @@ def load_audio(path: StrPath) -> torch.Tensor:
 
 def _pieces(path: StrPath) -> Iterator[np.ndarray]:
     """Yield the file's sound at 16 kHz, as arrays of (samples, channels)."""
-    # In a filter's options, a backslash makes the next byte stand for itself.
-    name = re.sub(rb"\W", rb"\\\g<0>", bytes(existing_file(path, "audio file").resolve()))
-    graph, problem = av.filter.Graph(), "not a readable audio file"
+    path = existing_file(path, "audio file").resolve()
+    name = re.sub(rb"\W", rb"\\\g<0>", bytes(path))  # escaped, as a filter's options must be
+    graph, seconds, stated, bad_packets = av.filter.Graph(), 0.0, 0.0, 0
     graph.threads = 1
     try:
         graph.link_nodes(
@@ -50,26 +49,27 @@ def _pieces(path: StrPath) -> Iterator[np.ndarray]:
             graph.add("aformat", sample_fmts="flt", sample_rates=str(SAMPLE_RATE)),
             graph.add("abuffersink"),
         ).configure()
-        graph.set_audio_frame_size(PIECE_SECONDS * SAMPLE_RATE)
-        problem = "damaged, cut short, or joined from several files"
-        for _ in range(MAX_SECONDS // PIECE_SECONDS + 1):
-            frame: Any = graph.pull()
-            yield frame.to_ndarray().reshape(frame.samples, -1)
+        graph.set_audio_frame_size(60 * SAMPLE_RATE)
+        with av.open(path, metadata_errors="ignore") as file:
+            sound: Any = file.streams.audio[0]
+            stated = float((sound.duration or 0) * sound.time_base) or (file.duration or 0) / 1e6
+        while seconds <= MAX_SECONDS:
+            try:
+                frame: Any = graph.pull()
+                seconds += frame.samples / SAMPLE_RATE
+                yield frame.to_ndarray().reshape(frame.samples, -1)
+            except av.InvalidDataError:
+                if (bad_packets := bad_packets + 1) > MAX_BAD_PACKETS:
+                    raise
+        raise BadInput(f"{path} is longer than the limit of {MAX_SECONDS} s. Split it.")
     except av.EOFError:
-        return
+        if seconds < stated - 0.15:
+            found = f"{path} should last {stated:.2f} s, but only {seconds:.2f} s could be decoded"
+            warnings.warn(f"{found}. It may be damaged or cut short.", stacklevel=3)
     except av.FFmpegError:
-        raise BadInput(f"{path} is {problem}. Save it again as WAV, FLAC, MP3 or M4A.") from None
+        raise BadInput(f"{path} is not a readable audio file. Save it again as WAV.") from None
     finally:
-        _close(graph)
-    raise BadInput(f"{path} is longer than the limit of {MAX_SECONDS} s. Split it.")
-
-
-def _close(graph: av.filter.Graph) -> None:
-    """Let go of a graph's filters, so that its file is closed as soon as the graph is dropped.
-
-    PyAV has no method for this, and each filter refers back to its graph. Left to the garbage
-    collector, a long manifest would use up the process's file handles.
-    """
-    for held in gc.get_referents(graph):
-        if isinstance(held, dict):
-            held.clear()
+        # Each filter refers back to the graph, so the file would stay open until a collection.
+        for held in gc.get_referents(graph):
+            if isinstance(held, dict):
+                held.clear()

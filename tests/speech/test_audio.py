@@ -50,10 +50,58 @@ def test_bad_audio_is_named(tmp_path):
         soundfile.write(path, np.array(samples), 1 if said == "limit" else 16_000, "FLOAT")
         with pytest.raises(NbhelpersError, match=rf"bad\.wav.*{said}"):
             load_audio(path)
-    for content in (b"hello", read_manifest(SHIPPED_MANIFEST)[0].path.read_bytes()[:50_000]):
-        path.write_bytes(content)
-        with pytest.raises(NbhelpersError, match=r"bad\.wav is (not a readable|damaged)"):
-            load_audio(path)
+    path.write_bytes(b"hello")
+    with pytest.raises(NbhelpersError, match=r"bad\.wav is not a readable"):
+        load_audio(path)
+
+
+def encoded(path, codec, rate=48_000):
+    """Write six seconds of noise, and return the file's bytes."""
+    noise = np.random.RandomState(0).uniform(-0.3, 0.3, (1, 96_000)).astype("float32")
+    with av.open(path, "w") as file:
+        stream = file.add_stream(codec, rate, layout="mono")
+        frame = av.AudioFrame.from_ndarray(noise, "flt", "mono")
+        frame.sample_rate, frame.pts = 16_000, 0
+        file.mux([*stream.encode(frame), *stream.encode(None)])
+    return path.read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("name", "codec", "damage"),
+    [
+        ("a.opus", "libopus", "hole"),
+        ("a.webm", "libopus", "hole"),
+        ("a.webm", "libopus", "cut"),
+        ("a.m4a", "aac", "hole"),
+        ("a.mp3", "mp3", "hole"),
+        ("a.mp3", "mp3", "cut"),
+        ("a.flac", "flac", "cut"),
+    ],
+)
+def test_a_damaged_file_gives_what_is_left_with_a_warning(tmp_path, name, codec, damage):
+    content = encoded(path := tmp_path / name, codec)
+    half = len(content) // 2
+    rest = bytes(4096) + content[half + 4096 :] if damage == "hole" else b""
+    path.write_bytes(content[:half] + rest)
+    with pytest.warns(UserWarning, match=rf"{name} should last 6\.0\d s, but only"):
+        seconds = len(load_audio(path)) / 16_000
+    assert 3.5 < seconds < 5.85 if damage == "hole" else 2.5 < seconds < 3.5
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_mp3_is_whole_whatever_follows_it(tmp_path):
+    content = encoded(path := tmp_path / "a.mp3", "mp3")
+    lyrics = b"LYRICSBEGININD0000210LYR00011hello world000040LYRICS200TAG" + bytes(125)
+    for tail, seconds in ((bytes(2000), 6), (lyrics, 6), (content, 12)):
+        path.write_bytes(content + tail)
+        assert len(load_audio(path)) / 16_000 == pytest.approx(seconds, abs=0.05)
+
+
+def test_a_file_that_changes_its_rate_is_refused(tmp_path):
+    path = tmp_path / "a.mp3"
+    path.write_bytes(encoded(path, "mp3") + encoded(path, "mp3", 16_000))
+    with pytest.raises(NbhelpersError, match="not a readable"):
+        load_audio(path)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -109,6 +157,7 @@ def test_word_errors_are_pooled_and_need_references():
     ("name", "codec", "options"),
     [("a.m4a", "aac", {}), ("a.webm", "libopus", {}), ("a.mp3", "mp3", {"write_xing": "0"})],
 )
+@pytest.mark.filterwarnings("error")
 def test_memos_and_files_that_misstate_their_length_load_whole(tmp_path, name, codec, options):
     noise = np.random.RandomState(0).uniform(-0.3, 0.3, (1, 48_000)).astype("float32")
     with av.open(tmp_path / name, "w", options=options) as file:
