@@ -1,6 +1,7 @@
 """ImageNet's classes, and accuracy on a folder of its images."""
 
 import math
+import re
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -24,11 +25,10 @@ INFO = ImageNetInfo("imagenet-1k")
 
 
 def top_labels(logits: torch.Tensor, k: int = 1) -> list[list[tuple[str, float]]]:
-    """Return each image's `k` likeliest class names, with their probabilities."""
+    """Return each image's `k` likeliest (name, probability), from `logits` of (images, 1000)."""
     _require_classes(logits)
     chances, classes = logits.float().softmax(-1).topk(k)
-    describe = INFO.index_to_description
-    names = [[describe(index).split(",")[0] for index in row] for row in classes.tolist()]
+    names = [[INFO.index_to_description(n).split(",")[0] for n in row] for row in classes.tolist()]
     return [list(zip(*pair, strict=True)) for pair in zip(names, chances.tolist(), strict=True)]
 
 
@@ -57,11 +57,11 @@ class Accuracy:
 
 
 class ImageNetFolder:
-    """Images in folders named by WordNet id, such as n01440764, in `root` or in `root`/val.
+    """Scores models on the images in `root`, or `root`/val, with a folder for each class.
 
-    Labels come from the list of 1,000 classes, so any of the folders may be missing. With
-    `own_classes`, folders may have any names instead: they are numbered in sorted order, as
-    torchvision's `ImageFolder` numbers them, so none may be missing.
+    `transform` turns a PIL image into a tensor. Folders are named by WordNet id, such as
+    n01440764, and any may be missing. With `own_classes` they have any names and are numbered in
+    sorted order, as torchvision's `ImageFolder` does it, so none may be missing.
     """
 
     def __init__(
@@ -70,26 +70,27 @@ class ImageNetFolder:
         root = Path(root).expanduser()
         if not root.is_dir():
             raise BadInput(f"The image folder {root} does not exist.")
-        self.transform, self.classes = transform, list[str]()
-        if not own_classes:
-            self.samples = _imagenet(root / "val") or _imagenet(root)
-        else:
-            folders = _folders(root / "val") or _folders(root)
-            self.classes = [folder.name for folder in folders]
-            self.samples = _images({folder: label for label, folder in enumerate(folders)})
+        folders = _folders(root / "val") or _folders(root)
+        splits = [f for f in folders if re.search("train|test|val", f.name.lower()) and _folders(f)]
+        if own_classes and splits:
+            split = min(splits, key=lambda folder: "train" in folder.name.lower())
+            raise BadInput(f"{root} holds splits, not classes. Give one of them, such as {split}.")
+        self.transform, self.classes = transform, [f.name for f in folders if own_classes]
+        wnids = {wnid: label for label, wnid in enumerate(INFO.label_names())}
+        known = {f: wnids[f.name.lower()] for f in folders if f.name.lower() in wnids}
+        self.samples = _images({f: n for n, f in enumerate(folders)} if own_classes else known)
         if not self.samples:
             raise BadInput(
-                f"{root} has no labelled images. Put each class's images in a folder of its own, "
-                "which for ImageNet is named by its WordNet id, such as val/n01440764/. The "
-                "ILSVRC2012 validation archive is flat; torchvision.datasets.ImageNet(root, "
-                "split='val') sorts it, given the devkit."
+                f"{root} has no labelled images. Give each class a folder, for ImageNet named by "
+                "its WordNet id, such as val/n01440764/. Given the devkit, "
+                "torchvision.datasets.ImageNet(root, split='val') sorts the flat ILSVRC2012 files."
             )
 
     def __len__(self) -> int:
         return len(self.samples)
 
     def batches(self, size: int) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-        """Yield images and labels. The last batch may be short."""
+        """Yield transformed images and their labels, `size` at a time. The last may be short."""
         return self._load(in_groups(self.samples, size))
 
     def _load(self, groups: list[Any]) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
@@ -106,7 +107,7 @@ class ImageNetFolder:
         return next(self._load([self.samples[:: math.ceil(len(self) / count)]]))
 
     def accuracy(self, model: Callable[..., Any], like: torch.Tensor) -> Accuracy:
-        """Score `model`, giving it batches of the size, type and device of `like`."""
+        """Count `model`'s `top1` and `top5` hits, in batches of `like`'s size, type and device."""
 
         def score(images: torch.Tensor) -> torch.Tensor:
             logits = model(images.to(like, copy=True))
@@ -140,20 +141,14 @@ def _folders(root: Path) -> list[Path]:
     return sorted(path for path in found if not path.name.startswith((".", "__MACOSX")))
 
 
-def _imagenet(root: Path) -> list[tuple[Path, int]]:
-    labels = {wnid: label for label, wnid in enumerate(INFO.label_names())}
-    return _images({f: labels[f.name.lower()] for f in _folders(root) if f.name.lower() in labels})
-
-
 def _images(labels: dict[Path, int]) -> list[tuple[Path, int]]:
     """List the images at any depth in each folder, and warn of links that lead nowhere."""
-    found, lost = [], [folder for folder in labels if not folder.exists()]
+    found = []
     for folder in sorted(labels, key=labels.__getitem__):
         for path in sorted(folder.rglob("*")):
             hidden = any(part.startswith(".") for part in path.relative_to(folder).parts)
             if path.suffix.lower() in SUFFIXES and not hidden and not path.is_dir():
                 found.append((path, labels[folder]))
-    lost += [path for path, _ in found if not path.exists()]
-    if lost:
-        warnings.warn(f"Left out {len(lost)} links to nothing, such as {lost[0]}.", stacklevel=4)
+    if lost := [path for path in (*labels, *dict(found)) if not path.exists()]:
+        warnings.warn(f"Left out {len(lost)} links to nothing, such as {lost[0]}.", stacklevel=3)
     return [(path, label) for path, label in found if path.exists()]

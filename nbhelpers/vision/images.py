@@ -17,10 +17,14 @@ MAX_ASPECT = 1000  # a model's transform scales up the short side, so a strip wo
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "TIFF", "BMP", "AVIF", "HEIF", "PPM")
 SUFFIXES = {suffix for suffix, kind in Image.registered_extensions().items() if kind in FORMATS}
 PHOTOS = sorted((DATA / "photos").glob("*.png"))
+"""The paths of the four shipped photographs: an astronaut, a camera, a cat and a coffee."""
 
 
 def load_image(path: StrPath) -> Image.Image:
-    """Return a picture of up to 80 megapixels as upright 8-bit RGB, transparent parts white."""
+    """Read a JPEG, PNG, WebP, GIF, TIFF, BMP, AVIF, HEIC or PPM file of up to 80 megapixels.
+
+    It returns an upright 8-bit RGB `PIL.Image`, with transparent parts white.
+    """
     path = existing_file(path, "image")
     problem = f"has more than the limit of {MAX_PIXELS:,} pixels. Shrink it"
     try:
@@ -39,7 +43,7 @@ def load_image(path: StrPath) -> Image.Image:
 
 
 def photo_crops(count: int) -> list[Image.Image]:
-    """Return the shipped photographs, then as many seeded crops of them as make `count`."""
+    """Return `count` different PIL images: the shipped photographs, then seeded crops of them."""
     photos, rng = [load_image(path) for path in PHOTOS], np.random.RandomState(0)
     crops = photos[:count]
     for index in range(len(crops), count):
@@ -54,11 +58,8 @@ def _to_rgb(image: Image.Image, kind: str | None) -> Image.Image:
         image = _to_8_bit_grey(image, kind)
     elif image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
         with suppress(ImageCms.PyCMSError):  # with a broken profile, the plain formula serves
-            srgb = ImageCms.createProfile("sRGB")
-            image = (
-                ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB")
-                or image
-            )
+            source, srgb = io.BytesIO(profile), ImageCms.createProfile("sRGB")
+            image = ImageCms.profileToProfile(image, source, srgb, outputMode="RGB") or image
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")

@@ -35,14 +35,17 @@ class Digits:
 
 
 def shipped_digits() -> Part:
-    """Return the 5,000 shipped digits, which are from MNIST's training set, in a fixed shuffle."""
+    """Return 5,000 of MNIST's training images, (5000, 1, 28, 28) from 0 to 1, and their labels."""
     table = np.loadtxt(DATA / "digits" / "mnist_5k.csv.gz", delimiter=",", dtype=np.uint8)
     table = table[np.random.RandomState(0).permutation(len(table))]
     return _as_part(table[:, :-1], table[:, -1])
 
 
 def load_mnist(folder: StrPath | None = None) -> Digits:
-    """Load the idx files in `folder`, else torchvision's download, else the shipped digits."""
+    """Load the idx files in `folder`, else torchvision's download, else the shipped digits.
+
+    The result has `train_images`, `train_labels`, `test_images`, `test_labels` and `source`.
+    """
     found = Path(folder or os.environ.get("NBHELPERS_MODELS") or cache_folder()).expanduser()
     train = test = None
     if folder or download(found):
@@ -74,19 +77,16 @@ def download(root: Path) -> bool:
 
 
 def _read_part(folder: Path, prefix: str) -> Part | None:
-    images = _find(folder, f"{prefix}-images?idx3-ubyte*")
-    labels = _find(folder, f"{prefix}-labels?idx1-ubyte*")
+    places = (folder, folder / "raw", folder / "MNIST" / "raw")
+    files = [p for place in places for p in sorted(place.glob(f"{prefix}-*ubyte*")) if p.is_file()]
+    images = next((file for file in files if "images" in file.name), None)
+    labels = next((file for file in files if "labels" in file.name), None)
     if images is None or labels is None:
         return None
     part = _as_part(_read_idx(images, 3, 784), _read_idx(labels, 1, 1))
     if len(part[0]) != len(part[1]):
         raise BadInput(f"{images} and {labels} hold different numbers of digits.")
     return part
-
-
-def _find(folder: Path, pattern: str) -> Path | None:
-    places = (folder, folder / "raw", folder / "MNIST" / "raw")
-    return next((p for place in places for p in sorted(place.glob(pattern)) if p.is_file()), None)
 
 
 def _read_idx(path: Path, rank: int, item_bytes: int) -> np.ndarray:

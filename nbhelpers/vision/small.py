@@ -15,9 +15,10 @@ class Residual(nn.Sequential):
 
 
 def small_cnn(group: int = 1, separable: bool = False, residual: bool = False) -> nn.Module:
-    """Return a stem, three stages of two 3x3 convolutions, and a classifier.
+    """Return an untrained stem, three stages of two 3x3 convolutions, and a head of 1,000 classes.
 
-    `group` splits each convolution's channels; with `separable` it splits the pointwise half.
+    `group` splits each convolution's channels. `separable` makes each a depthwise and a pointwise
+    one, of which `group` splits the second. `residual` adds a skip round each stage's second.
     """
     if group < 1 or WIDTHS[0] % group:
         raise BadInput(f"group must divide {WIDTHS[0]}, the narrowest width, but is {group}.")
@@ -32,9 +33,8 @@ def small_cnn(group: int = 1, separable: bool = False, residual: bool = False) -
     for before, after in zip((WIDTHS[0], *WIDTHS), WIDTHS, strict=False):
         second = (Residual if residual else nn.Sequential)(*unit(after, after, 1))
         layers += [*unit(before, after, 2), second]
-    model = nn.Sequential(
-        *layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(WIDTHS[-1], 1000)
-    )
+    head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(WIDTHS[-1], 1000)
+    model = nn.Sequential(*layers, *head)
     for module in model.modules():
         if isinstance(module, nn.Conv2d):  # by default the signal fades, and any output agrees
             nn.init.kaiming_normal_(module.weight)
@@ -49,15 +49,15 @@ class Attention(nn.Module):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         query, key, value = self.qkv(x).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
-        return self.out(
-            F.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2)
-        )
+        attended = F.scaled_dot_product_attention(query, key, value)
+        return self.out(attended.transpose(1, 2).flatten(2))
 
 
 class TransformerBlock(nn.Module):
-    """Patches, one attention layer, one MLP and a classifier.
+    """An untrained classifier: patches of `patch_size` pixels, one attention layer and one MLP.
 
-    `reduction_factor` shrinks the attention's inner width, and `expansion` widens the MLP.
+    Tokens are `embed_dim` wide. Attention has `num_heads` and is `reduction_factor` times narrower,
+    and the MLP is `expansion` times wider. `layer_norm` and `residual` add those to both.
     """
 
     def __init__(
@@ -83,9 +83,8 @@ class TransformerBlock(nn.Module):
         inner, wide = embed_dim // reduction_factor, embed_dim * expansion
         self.patches = nn.Conv2d(3, embed_dim, patch_size, patch_size)
         self.attention = join(norm(embed_dim), Attention(embed_dim, inner, num_heads))
-        self.mlp = join(
-            norm(embed_dim), nn.Linear(embed_dim, wide), nn.GELU(), nn.Linear(wide, embed_dim)
-        )
+        mlp = nn.Linear(embed_dim, wide), nn.GELU(), nn.Linear(wide, embed_dim)
+        self.mlp = join(norm(embed_dim), *mlp)
         self.head = nn.Linear(embed_dim, 1000)
         for name, parameter in self.named_parameters():
             if name.endswith("bias"):  # with random ones, the output barely follows the input
@@ -93,5 +92,6 @@ class TransformerBlock(nn.Module):
         self.eval().requires_grad_(False)
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
+        """Return scores of (batch, 1000) for `images` of (batch, 3, height, width)."""
         tokens = self.patches(images).flatten(2).transpose(1, 2)
         return self.head(self.mlp(self.attention(tokens)).mean(1))

@@ -11,6 +11,7 @@ import timm
 import torch
 import torchvision
 from PIL import Image
+from torchvision.models import get_model, get_model_weights, list_models
 
 from nbhelpers import hub
 from nbhelpers.errors import BadInput, Unavailable, brief
@@ -28,6 +29,7 @@ class Classifier:
     source: str
 
     def preprocess(self, images: Sequence[Image.Image]) -> torch.Tensor:
+        """Turn PIL images into one batch for the model."""
         return torch.stack([self.transform(image) for image in images])
 
     def photo_batch(self, size: int) -> torch.Tensor:
@@ -42,7 +44,7 @@ class Classifier:
 def model_names() -> list[str]:
     """Return every name that `load_classifier` takes, with its zoo's prefix. timm's come first."""
     from_timm = sorted({*timm.list_models(), *timm.list_pretrained()})
-    from_torchvision = torchvision.models.list_models(torchvision.models)
+    from_torchvision = list_models(torchvision.models)
     return [f"timm:{n}" for n in from_timm] + [f"torchvision:{n}" for n in from_torchvision]
 
 
@@ -66,9 +68,16 @@ def load_classifier(
     weights: StrPath | None = None,
     num_classes: int | None = None,
 ) -> Classifier:
-    """Load a model by name. A name in both zoos means timm's, unless it starts "torchvision:".
+    """Load an image classifier: its `model`, its `transform` and their `source`.
 
-    `weights` is a checkpoint of your own, for a model with `num_classes` outputs.
+    A `name` in both zoos means timm's, unless it starts "torchvision:". Without `pretrained` the
+    weights are random. `image_size` replaces the model's usual side, in pixels. `weights` is a
+    checkpoint of your own, for a model with `num_classes` outputs.
+
+    Example:
+
+        resnet = load_classifier("resnet50")
+        logits = resnet.model(resnet.preprocess([load_image("cat.jpg")]))
     """
     zoo, _, name = find_model(name)[0].partition(":")
     if pretrained and not weights and num_classes not in (None, 1000):
@@ -111,15 +120,13 @@ def _keep_signal_alive(model: torch.nn.Module, example: torch.Tensor) -> None:
         hook.remove()
 
 
-def _from_timm(name: str, pretrained: bool, size: int | None, options: Any) -> tuple[Any, Any, str]:
+def _from_timm(name: str, pretrained: bool, size: int | None, options: Any) -> Any:
     config = timm.models.get_pretrained_cfg(name)
     if size and config.fixed_input_size and size != config.input_size[-1]:
         options["img_size"] = size
     if pretrained:
         if not config.hf_hub_id:
-            raise Unavailable(
-                f"timm has no weights for {name} on Hugging Face. Try --no-pretrained."
-            )
+            raise Unavailable(f"Hugging Face has no timm weights for {name}. Try --no-pretrained.")
         weights = hub.model_folder(config.hf_hub_id) / "model.safetensors"
         options["pretrained_cfg_overlay"] = {"file": str(weights), "custom_load": False}
     try:
@@ -130,14 +137,10 @@ def _from_timm(name: str, pretrained: bool, size: int | None, options: Any) -> t
     return model, timm.data.create_transform(**settings), config.hf_hub_id
 
 
-def _from_torchvision(
-    name: str, pretrained: bool, size: int | None, options: Any
-) -> tuple[Any, Any, str]:
-    weights = torchvision.models.get_model_weights(name).DEFAULT
+def _from_torchvision(name: str, pretrained: bool, size: int | None, options: Any) -> Any:
+    weights = get_model_weights(name).DEFAULT
     try:
-        model = torchvision.models.get_model(
-            name, weights=weights if pretrained else None, **options
-        )
+        model = get_model(name, weights=weights if pretrained else None, **options)
     except (OSError, RuntimeError) as error:
         raise Unavailable(
             f"torchvision's weights for {name} could not be downloaded. To use a local copy, put "

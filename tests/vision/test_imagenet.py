@@ -49,6 +49,20 @@ def test_a_flat_folder_is_refused(resnet, tmp_path):
         ImageNetFolder(fill(tmp_path, {"a.png": CAT}), resnet.transform)
 
 
+@pytest.mark.parametrize(("train", "test"), [("train", "test"), ("Training", "valid")])
+def test_splits_are_not_taken_for_classes(tmp_path, train, test):
+    fill(tmp_path, {f"{s}/{name}/a.png": CAT for s in (train, test) for name in ("cat", "dog")})
+    with pytest.raises(NbhelpersError, match=rf"splits, not classes.*{tmp_path.name}.{test}\.$"):
+        ImageNetFolder(tmp_path, None, own_classes=True)
+    assert ImageNetFolder(tmp_path / test, None, own_classes=True).classes == ["cat", "dog"]
+
+
+def test_a_class_may_be_called_train_or_hold_folders(tmp_path):
+    fill(tmp_path, dict.fromkeys(["train/a.png", "bus/day/a.png", "bus/night/a.png"], CAT))
+    folder = ImageNetFolder(tmp_path, None, own_classes=True)
+    assert (folder.classes, [label for _, label in folder.samples]) == (["bus", "train"], [0, 0, 1])
+
+
 def test_chance_accuracy_warns_and_nan_scores_nothing(resnet, tmp_path):
     folder = ImageNetFolder(fill(tmp_path, {"n01440764/a.png": CAT}), resnet.transform)
     with pytest.warns(UserWarning, match="near chance"):
