@@ -200,8 +200,8 @@ class SavedModel:
         for (name, _), pairs in found.items():
             # The rows are judged as one sample, since rounding can swamp a row that is near zero.
             actual, expected = (torch.stack(side)[None] for side in zip(*pairs, strict=True))
-            if not (verdict := self.judge(actual, expected, **self.facts["limits"])):
-                raise ValueError(f"rows do not get the {name!r} that they get alone. {verdict}")
+            if not self.judge(actual, expected, **self.facts["limits"]):
+                raise ValueError(f"rows do not get the {name!r} that they get alone.")
 
 
 def facts_of_old_folder(example: dict[str, Any], facts: dict[str, Any]) -> dict[str, Any]:
