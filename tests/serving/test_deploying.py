@@ -1,4 +1,7 @@
-"""The commands and the client of docs/deploying.md, as they stand on that page."""
+"""The commands and the client of docs/deploying.md, as they stand on that page.
+
+Those for embeddings need a real model. They are in blocks marked `bash`, which are not run here.
+"""
 
 import io
 import re
