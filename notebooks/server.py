@@ -23,6 +23,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, redirect_stdout
 from importlib import import_module, util
 from itertools import cycle, groupby, islice, product
+from operator import gt, lt
 from pathlib import Path
 from typing import Any
 
@@ -123,21 +124,18 @@ class SavedModel:
         """Answer requests in one call, padded to the smallest bucket that holds them, if any."""
         if not buckets:
             return [dict(zip(self.outputs, self.call(requests[0]), strict=True))]
-        shapes = [arrays[0].shape for arrays in requests]
-        bucket = [sum(shape[0] for shape in shapes)]
-        if len(buckets) == 2:
-            bucket.append(max(shape[1] for shape in shapes))
+        rows = [len(arrays[0]) for arrays in requests]
+        lengths = [arrays[0].shape[1] for arrays in requests] if len(buckets) == 2 else []
+        bucket = [sum(rows), max(lengths)] if lengths else [sum(rows)]
         for axis, sizes in enumerate(buckets):
             bucket[axis] = min((n for n in sizes if n >= bucket[axis]), default=bucket[axis])
         outputs = self.call([self.pad(parts, bucket) for parts in zip(*requests, strict=True)])
         answers: list[Answer] = [{} for _ in requests]
         for name, output, token_axes in zip(self.outputs, outputs, self.token_axes, strict=True):
-            start = 0
-            for answer, shape in zip(answers, shapes, strict=True):
-                answer[name] = output[start : start + shape[0]]
-                for axis in token_axes:
-                    answer[name] = answer[name].narrow(axis, 0, shape[1])
-                start += shape[0]
+            for n, part in enumerate(output[: sum(rows)].split(rows)):
+                for axis in token_axes if lengths else ():
+                    part = part.narrow(axis, 0, lengths[n])
+                answers[n][name] = part
         return answers
 
     def warm_up(self) -> None:
@@ -244,8 +242,7 @@ def check_shapes(arrays: Arrays, model: SavedModel) -> None:
     for x, (name, spec) in zip(arrays, model.inputs.items(), strict=True):
         low = [1] * padded + spec["min"][padded:]
         high = [model.batches[-1], *spec["max"][1:]] if model.batches else spec["max"]
-        limits = zip(low, x.shape, high, strict=False)
-        if x.ndim != len(low) or not all(a <= size <= b for a, size, b in limits):
+        if x.ndim != len(low) or any(map(lt, x.shape, low)) or any(map(gt, x.shape, high)):
             raise Refused(422, f"{name} has shape {list(x.shape)}, not from {low} to {high}.")
     if len({x.shape[:padded] for x in arrays}) > 1:
         raise Refused(422, f"The inputs' sizes differ: {[list(x.shape) for x in arrays]}.")
@@ -302,14 +299,16 @@ class Batcher:
         self.queue.update(mine)
         self.running = self.running or asyncio.create_task(self.run())
         try:
-            first, *rest = answers = [await future for future in mine]
+            answers = [await future for future in mine]
         finally:  # if the client has gone, so do its requests
             for future in mine:
                 self.queue.pop(future, None)
         for answer in answers:
             if isinstance(answer, Refused):
                 raise answer
-        return {name: sum((answer[name] for answer in rest), first[name]) for name in first}
+        if len(answers) == 1:
+            return answers[0]
+        return {name: [row for answer in answers for row in answer[name]] for name in answers[0]}
 
     async def run(self) -> None:
         """Whenever the model is free, give it the requests that are waiting. There is no timer."""
