@@ -1,4 +1,4 @@
-"""Race TensorRT and torch.compile, each with its search, on DETR at 800x1056. mAP is the check.
+"""DETR at 800x1056 for race.py, with the mAP that judges it.
 
 `nbhelpers bench` knows no metric for boxes, and closeness fails right engines: see notebook 10.
 
@@ -19,10 +19,9 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 from torchvision import ops, transforms
 
-from nbhelpers import DETR, Metric, Results, benchmark, load_image, model_folder, passed, recommend
+from nbhelpers import DETR, Metric, load_image, model_folder
 
 IMAGES = 50
-BACKENDS = ["tensorrt", "tensorrt+tuned", "torch.compile", "torch.compile+tuned"]
 PREPARE = transforms.Compose(
     [
         transforms.Resize((800, 1056)),
@@ -65,24 +64,26 @@ def map_metric(truth: Any, paths: dict[int, Path]) -> Metric:
     return Metric("map", score, limit=0.5)
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("boxes", type=Path, help="COCO's JSON file of boxes")
-    parser.add_argument("images", type=Path, help=f"their folder; the first {IMAGES} are scored")
-    parser.add_argument("out", type=Path, help="the results file to write")
-    args = parser.parse_args()
-    truth, files = COCO(args.boxes), model_folder(DETR)
+def load(boxes: Path, images: Path) -> tuple[torch.nn.Module, tuple[torch.Tensor, ...], Metric]:
+    """Return DETR, its input, and its mAP on the first images of a set in COCO's format."""
+    truth, files = COCO(boxes), model_folder(DETR)
     entries = list(truth.imgs.values())[:IMAGES]
-    paths = {entry["id"]: args.images / entry["file_name"].replace("\\", "/") for entry in entries}
+    paths = {entry["id"]: images / entry["file_name"].replace("\\", "/") for entry in entries}
     metric = map_metric(truth, paths)
     config = transformers.AutoConfig.from_pretrained(files, use_pretrained_backbone=False)
-    model = transformers.DetrForObjectDetection.from_pretrained(files, config=config).eval()
-    results = Results(notes={"source": f"{DETR}, scored on {len(paths)} images"}, echo=True)
-    first = PREPARE(load_image(paths[entries[0]["id"]]))[None]
-    benchmark(model, first, name="DETR", backends=BACKENDS, score=metric, results=results)
-    results.save(args.out)
-    print(recommend(results))
-    return int(not all(map(passed, results.rows)))
+    model = transformers.DetrForObjectDetection.from_pretrained(files, config=config)
+    return model, (PREPARE(load_image(paths[entries[0]["id"]]))[None],), metric
+
+
+def main() -> int:
+    import race  # which imports this module
+
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("boxes", help="COCO's JSON file of boxes")
+    parser.add_argument("images", help=f"their folder; the first {IMAGES} are scored")
+    parser.add_argument("out", help="the results file to write")
+    args = parser.parse_args()
+    return race.main(["detr", "--coco", args.boxes, args.images, "--out", args.out])
 
 
 if __name__ == "__main__":

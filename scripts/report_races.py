@@ -1,37 +1,53 @@
-"""Print the table of the races in data/recorded/bench, and draw the README's chart of them.
+"""Print the tables of the recorded races, and draw the README's chart of them.
 
 python scripts/report_races.py docs/races.png
 
-update_figures.py does both, and puts the table in the manual.
+update_figures.py does both, and puts the tables in the manual.
 """
 
 import argparse
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import geometric_mean
+from typing import Any
 
 import matplotlib.pyplot as plt
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+from race_models import FAMILIES, MODELS
 
 from nbhelpers import Results, passed
 from nbhelpers.display.plots import COLOURS, chart
 from nbhelpers.display.tables import three_figures
 from nbhelpers.measuring.results import Row, tied
 
-FOLDER = Path(__file__).resolve().parents[1] / "data/recorded/bench"
+RECORDED = Path(__file__).resolve().parents[1] / "data/recorded"
+UNSEEN_FOLDER, TUNED_FOLDER = RECORDED / "unseen", RECORDED / "bench"
 CONTENDERS = ("torch.compile", "tensorrt")
+OUTCOMES = {
+    "tensorrt": ("TensorRT wins", COLOURS["tensorrt"]),
+    "torch.compile": ("torch.compile wins", COLOURS["torch.compile"]),
+    None: ("a tie", COLOURS["eager"]),
+}
 HEADER = (
-    "| Model | Eager FP32 | `torch.compile` | Its search | TensorRT | Its search | Ratio "
-    "| What TensorRT's search kept | Steps tried |"
+    "| Model | Ratio | Eager FP32 | `torch.compile` | Its search | TensorRT | Its search "
+    "| Tries | What TensorRT's search kept |"
 )
 
 
 @dataclass
 class Race:
-    """One model's rows that passed their check."""
+    """One model's rows that passed their check. `name` is its file's, as race.py knows it."""
 
     name: str
     rows: list[Row]
+    machine: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def title(self) -> str:
+        return MODELS[self.name].title
 
     def row(self, backend: str, searched: bool) -> Row:
         matching = (r for r in self.rows if (r["backend"], "steps" in r) == (backend, searched))
@@ -40,14 +56,27 @@ class Race:
     def best(self, backend: str) -> Row:
         return min((r for r in self.rows if r["backend"] == backend), key=lambda r: r["median_ms"])
 
+    def ms(self, backend: str) -> float:
+        return self.best(backend)["median_ms"]
+
+    @property
+    def searches(self) -> list[Row]:
+        return [row for row in self.rows if "steps" in row]
+
+    @property
+    def earlier_search(self) -> bool:
+        """Whether its search was the one that ran by the clock, whose rows list no `rules`."""
+        return any("rules" not in row for row in self.searches)
+
     @property
     def fair(self) -> bool:
-        """Whether both had their search. If not, no ratio is given."""
-        return all(self.row(backend, True) for backend in CONTENDERS)
+        """Whether both ran, and both had a search or neither did. If not, no ratio is given."""
+        both_ran = all(self.row(backend, searched=False) for backend in CONTENDERS)
+        return both_ran and len(self.searches) in (0, len(CONTENDERS))
 
     @property
     def ratio(self) -> float:
-        return self.best("torch.compile")["median_ms"] / self.best("tensorrt")["median_ms"]
+        return self.ms("torch.compile") / self.ms("tensorrt")
 
     @property
     def unsearched_ratio(self) -> float:
@@ -62,21 +91,51 @@ class Race:
         return "tensorrt" if self.ratio > 1 else "torch.compile"
 
 
-def load(folder: Path = FOLDER) -> list[Race]:
+def load(folder: Path) -> list[Race]:
     """Read the races, the widest win first. Each is one file, from one run."""
-    races: dict[str, Race] = {}
+    races = []
     for path in sorted(folder.glob("*.json")):
-        rows = Results.load(path).rows
-        name = rows[0]["model"].partition("/")[0]
-        if name in races:
-            raise ValueError(f"{path.name} has a second run of {name}. Keep only the newest.")
-        races[name] = Race(name, list(filter(passed, rows)))
-    return sorted(races.values(), key=lambda race: race.ratio if race.fair else 0, reverse=True)
+        if path.stem not in MODELS:
+            raise ValueError(
+                f"{path.name} is not named after a model of race_models.py. "
+                "Keep one file for each model: its newest run."
+            )
+        results = Results.load(path)
+        races.append(Race(path.stem, list(filter(passed, results.rows)), results.machine))
+    return sorted(races, key=lambda race: race.ratio if race.fair else 0, reverse=True)
+
+
+def fair(races: list[Race]) -> list[Race]:
+    return [race for race in races if race.fair]
+
+
+def listed(words: Iterable[str]) -> str:
+    *others, last = words
+    return f"{', '.join(others)} and {last}" if others else last
+
+
+def wins(races: list[Race]) -> str:
+    return f"{sum(race.winner == 'tensorrt' for race in races)} of {len(races)}"
+
+
+def mean_ratio(races: list[Race]) -> str:
+    return f"{geometric_mean(race.ratio for race in fair(races)):.2f}x"
+
+
+def by_family(races: list[Race]) -> str:
+    """Count TensorRT's wins among each kind of model."""
+    kinds = {kind: [r for r in races if MODELS[r.name].family == kind] for kind in FAMILIES}
+    return listed(f"{wins(found)} {kind}" for kind, found in kinds.items() if found)
+
+
+def gain_of_choosing(races: list[Race], over: str) -> float:
+    """Return the mean speed-up of each model's faster contender, over one back end's best row."""
+    return geometric_mean(race.ms(over) / min(map(race.ms, CONTENDERS)) for race in fair(races))
 
 
 def time_cell(race: Race, backend: str, searched: bool) -> str:
     if not (row := race.row(backend, searched)):
-        return "not run"
+        return ""
     text = three_figures(row["median_ms"])
     return f"**{text}**" if race.winner == backend and row is race.best(backend) else text
 
@@ -88,28 +147,28 @@ def line(race: Race) -> str:
     ]
     kept = [step["step"] for step in steps["tensorrt"] if step["outcome"] == "kept"]
     cells = [
-        f"`{race.name}`",
-        three_figures(race.best("eager")["median_ms"]),
+        race.title,
+        f"{race.ratio:.2f}" if race.fair else "",
+        three_figures(race.ms("eager")),
         *(
             time_cell(race, backend, searched)
             for backend in CONTENDERS
             for searched in (False, True)
         ),
-        f"{race.ratio:.2f}" if race.fair else "",
+        f"{tried[0]} and {tried[1]}" if race.searches else "none",
         ", ".join(kept).replace(" + ", ", "),
-        f"{tried[0]} and {tried[1]} of {len(steps['tensorrt'])}",
     ]
     return f"| {' | '.join(cells)} |"
 
 
 def score(races: list[Race]) -> str:
-    fair = [race for race in races if race.fair]
-    winners = [race.winner for race in fair]
-    unsearched = geometric_mean(race.unsearched_ratio for race in fair)
+    widest, *others = counted = fair(races)
+    losses = sum(race.winner == "torch.compile" for race in counted)
+    unsearched = geometric_mean(race.unsearched_ratio for race in counted)
     return (
-        f"TensorRT wins {winners.count('tensorrt')} of {len(fair)} and loses "
-        f"{winners.count('torch.compile')}. The geometric mean of the ratios is "
-        f"{geometric_mean(race.ratio for race in fair):.2f}x, and {unsearched:.2f}x with no search."
+        f"TensorRT wins {wins(counted)} and loses {losses}. It wins {by_family(counted)}. "
+        f"The geometric mean of the ratios is {mean_ratio(counted)}. It is {unsearched:.2f}x with "
+        f"no search, and {mean_ratio(others)} without {widest.title}, which has the highest ratio."
     )
 
 
@@ -117,32 +176,57 @@ def report(races: list[Race]) -> str:
     return "\n".join([HEADER, "|---" * 9 + "|", *map(line, races), "", score(races)])
 
 
+def ratios_in_words(races: list[Race]) -> str:
+    return "; ".join(f"{race.title} {race.ratio:.2f}x" for race in fair(races))
+
+
+def draw_panel(axis: Axes, races: list[Race], title: str) -> None:
+    places = range(len(races))
+    colours = [OUTCOMES[race.winner][1] for race in races]
+    axis.barh(places, [race.ratio - 1 for race in races], 0.7, left=1, color=colours)
+    for place, race in enumerate(races):
+        side, gap = ("left", 3) if race.ratio >= 1 else ("right", -3)
+        where: Any = {"textcoords": "offset points", "ha": side, "va": "center"}
+        axis.annotate(f"{race.ratio:.2f}", (race.ratio, place), (gap, 0), **where)
+    axis.axvline(1, color="#333333", linewidth=0.8)
+    axis.set_yticks(places, [race.title for race in races])
+    axis.tick_params(axis="y", length=0)
+    axis.spines["left"].set_visible(False)
+    axis.set_title(f"{title}\nTensorRT wins {wins(races)}; mean {mean_ratio(races)}")
+
+
 @chart
-def draw(races: list[Race]) -> Figure:
-    races = [race for race in races if race.fair]
-    figure, axis = plt.subplots(figsize=(8, 0.36 * len(races) + 1))
-    for offset, backend, name in zip(
-        (-0.2, 0.2), CONTENDERS, ("torch.compile", "TensorRT"), strict=True
-    ):
-        times = [race.best(backend)["median_ms"] for race in races]
-        places = [place + offset for place in range(len(races))]
-        bars = axis.barh(
-            places, times, 0.4, color=COLOURS[backend], label=f"{name}, after its search"
-        )
-        axis.bar_label(bars, list(map(three_figures, times)), padding=3, fontsize=8)
-    axis.set_yticks(range(len(races)), [f"{race.name}   {race.ratio:.2f}x" for race in races])
-    axis.set(xlabel="median milliseconds in FP16 (shorter is better)", xmargin=0.06)
-    axis.set_ylim(len(races) - 0.4, -0.6)
-    figure.legend(loc="outside upper right", ncols=2, frameon=False)
+def draw(unseen: list[Race], tuned: list[Race]) -> Figure:
+    unseen, tuned = fair(unseen), fair(tuned)
+    lines = max(len(unseen), len(tuned))
+    reach = 1.4 * max(max(race.ratio, 1 / race.ratio) for race in unseen + tuned)
+    figure, axes = plt.subplots(1, 2, figsize=(8, 0.25 * lines + 1.3))
+    draw_panel(axes[0], unseen, "Unseen: no rule was written for them")
+    draw_panel(axes[1], tuned, "Tuned: the rules were written for them")
+    for axis in axes:
+        axis.set_xscale("log")
+        axis.set_xticks([0.25, 0.5, 1, 2, 4], ["0.25x", "0.5x", "1x", "2x", "4x"])
+        axis.minorticks_off()
+        axis.set(xlim=(1 / reach, reach), ylim=(lines - 0.4, -0.6))
+        axis.set_xlabel("torch.compile's time over TensorRT's")
+    seen = {race.winner for race in unseen + tuned}
+    keys = [Patch(label=text, color=c) for winner, (text, c) in OUTCOMES.items() if winner in seen]
+    figure.legend(handles=keys, loc="outside lower center", ncols=3, frameon=False)
     return figure
+
+
+def save_chart(path: Path) -> None:
+    """The file's description holds its ratios, by which a test tells that it is out of date."""
+    unseen, tuned = load(UNSEEN_FOLDER), load(TUNED_FOLDER)
+    described = {"Description": ratios_in_words(unseen + tuned)}
+    draw(unseen, tuned).savefig(path, dpi=130, metadata=described)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("chart", type=Path, help="the image to write")
-    path, races = parser.parse_args().chart, load()
-    draw(races).savefig(path, dpi=110)
-    print(report(races))
+    parser.add_argument("chart", type=Path, help="the PNG file to write")
+    save_chart(parser.parse_args().chart)
+    print(report(load(UNSEEN_FOLDER)), report(load(TUNED_FOLDER)), sep="\n\n")
 
 
 if __name__ == "__main__":

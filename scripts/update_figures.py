@@ -1,19 +1,20 @@
-"""Write the measured figures of the README and the manual, from the rows in data/recorded.
+"""Write the figures of the README and the manual, and the sentences that rest on them.
 
     python scripts/update_figures.py
 
 It replaces whatever stands between `<!-- figures: NAME -->` and `<!-- end -->` with what the
-function NAME below returns, and draws docs/races.png again.
+function NAME below makes of the rows in data/recorded, and draws docs/races.png again.
 """
 
 import json
 import re
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from statistics import geometric_mean
 from typing import Any
 
 import report_races
+from race_models import MODELS
+from report_races import Race, fair, gain_of_choosing, listed, mean_ratio, wins
 
 from nbhelpers import Results, passed
 from nbhelpers.display.tables import three_figures
@@ -22,7 +23,9 @@ from nbhelpers.measuring.results import Row
 ROOT = Path(__file__).resolve().parents[1]
 RECORDED = ROOT / "data/recorded"
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+CHART = ROOT / "docs/races.png"
 BLOCK = re.compile(r"(<!-- figures: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
+LIBRARIES = ("torch", "tensorrt", "tensorrt-rtx", "torch-tensorrt", "torch-tensorrt-rtx")
 BLOCKS: dict[str, Callable[[], str]] = {}
 
 
@@ -77,9 +80,52 @@ def best_of_each(name: str, rows: list[Row]) -> list[str]:
 BEST_OF_EACH = ["Median ms", "Eager FP32", "`torch.compile`", "TensorRT", "Ratio"]
 
 
+def unseen_races() -> list[Race]:
+    return report_races.load(RECORDED / "unseen")
+
+
+def tuned_races() -> list[Race]:
+    return report_races.load(RECORDED / "bench")
+
+
+def titles(races: Iterable[Race]) -> str:
+    return listed(sorted(race.title for race in races))
+
+
 @block
-def score() -> str:
-    return f"**{report_races.score(report_races.load())}**"
+def headline() -> str:
+    new, old = fair(unseen_races()), fair(tuned_races())
+    return (
+        f"**On models that no rule was written for, TensorRT wins {wins(new)} races, and the "
+        f"geometric mean of the ratios is {mean_ratio(new)}.** "
+        f"It wins {report_races.by_family(new)}. On the models that the rules were written for, "
+        f"it wins {wins(old)}, with a mean of {mean_ratio(old)}."
+    )
+
+
+@block
+def choosing() -> str:
+    compiled, engine, eager = (
+        f"{gain_of_choosing(unseen_races(), backend):.2f}x"
+        for backend in ("torch.compile", "tensorrt", "eager")
+    )
+    return (
+        f"On the unseen models, keeping the faster of the two gives **{compiled} the speed of "
+        f"always using `torch.compile`**, {engine} that of always using TensorRT, and {eager} that "
+        "of eager FP32."
+    )
+
+
+@block
+def hardware() -> str:
+    every = [race.machine for race in unseen_races() + tuned_races()]
+    every += [Results.load(path).machine for path in RECORDED.glob("*.json")]
+    stacks = set()
+    for machine in every:
+        names = [name for name in LIBRARIES if name in machine["versions"]]
+        versions = listed(f"{name} {machine['versions'][name]}" for name in names)
+        stacks.add(f"an {machine['gpu']} with {versions}")
+    return f"The figures are from {', or '.join(sorted(stacks))}."
 
 
 @block
@@ -90,21 +136,47 @@ def tuned_by_hand() -> str:
         for batch in (1, 128)
     ]
     lines.append(best_of_each("CitriNet-256 (not pretrained), batch 128", speech.select(batch=128)))
-    return markdown(BEST_OF_EACH, lines)
-
-
-@block
-def races() -> str:
-    every = report_races.load()
-    widest, *others = every
-    rest = geometric_mean(race.ratio for race in others if race.fair)
-    without = f"With the search and without `{widest.name}`, the widest win, it is {rest:.2f}x."
-    return f"{report_races.report(every)} {without}"
+    step = best_of_each("", recorded("13").select(scope="one step"))[-1]
+    language = f"For one step of a small language model, in notebook 13, the ratio is {step}."
+    return f"{markdown(BEST_OF_EACH, lines)}\n\n{language}"
 
 
 @block
 def unseen() -> str:
-    return report_races.report(report_races.load(RECORDED / "unseen"))
+    return report_races.report(unseen_races())
+
+
+@block
+def tuned() -> str:
+    return report_races.report(tuned_races())
+
+
+@block
+def race_limits() -> str:
+    every = unseen_races() + tuned_races()
+    limits = []
+    if earlier := [race for race in every if race.earlier_search]:
+        limits.append(
+            f"- {len(earlier)} of the {len(every)} races had an earlier search, which tried one "
+            "rule at a time for four minutes. `torch.compile` takes longer over a try, so it "
+            f"sometimes had fewer, and today's search may give other margins: {titles(earlier)}."
+        )
+    if unsearched := [race for race in every if not race.searches]:
+        limits.append(f"- Neither back end had a search on {titles(unsearched)}.")
+    if unfair := [race for race in every if not race.fair]:
+        limits.append(f"- A row failed or is missing, so there is no ratio, for {titles(unfair)}.")
+    if missing := sorted(MODELS.keys() - {race.name for race in every}):
+        limits.append(f"- No race is recorded for {listed(MODELS[n].title for n in missing)}.")
+    return "\n".join(limits)
+
+
+@block
+def race_inputs() -> str:
+    names: dict[tuple[int, str], list[str]] = {}
+    for name, model in MODELS.items():
+        names.setdefault((model.batch, model.inputs), []).append(f"`{name}`")
+    lines = [[", ".join(sorted(found)), *sizes] for sizes, found in names.items()]
+    return markdown(["NAME", "Batch", "Inputs and weights"], lines)
 
 
 @block
@@ -217,19 +289,25 @@ def generation() -> str:
 
 @block
 def wrong_calls() -> str:
-    counts: dict[str, list[Row]] = {}
-    for row in json.loads((ROOT / "data/probe/wrong_calls.json").read_bytes())["rows"]:
-        if "calls" in row.get("fp32", {}):
-            counts.setdefault(row["condition"], []).append(row)
-    lines = []
-    for condition, (quiet, busy) in counts.items():
-        lines.append([condition])
-        for precision in ("fp16", "fp32"):
-            wrong, calls = (
-                quiet[precision][key] + busy[precision][key] for key in ("wrong", "calls")
-            )
-            lines[-1] += [f"{wrong:,} of {calls:,}", three_figures(quiet[precision]["ms"])]
-    return markdown(["Condition", "FP16, wrong", "ms", "FP32, wrong", "ms"], lines)
+    probe = json.loads((ROOT / "data/probe/wrong_calls.json").read_bytes())
+    rows = [row for row in probe["rows"] if "calls" in row.get("fp32", {})]
+
+    def share(precision: str, among: list[Row]) -> str:
+        wrong, calls = (sum(row[precision][key] for row in among) for key in ("wrong", "calls"))
+        return f"{wrong:,} of {calls:,} calls"
+
+    quiet = {row["condition"]: row["fp32"]["ms"] for row in rows if row["card"] == "quiet"}
+    events = [row for row in rows if row["condition"] == "events between layers"]
+    blocking = [row for row in rows if row["condition"] == "CUDA_LAUNCH_BLOCKING=1"]
+    others = [row for row in rows if row not in events + blocking]
+    return (
+        f"In FP32, the H100 got {share('fp32', events)} wrong with events between layers, "
+        f"{share('fp32', blocking)} with `CUDA_LAUNCH_BLOCKING=1`, and {share('fp32', others)} "
+        f"under the other {len(quiet) - 2} conditions, which include a CUDA graph, a fixed batch "
+        f"and no auxiliary streams. A call takes {three_figures(quiet['events between layers'])} "
+        f"ms with the events, and {three_figures(quiet['fresh runner'])} ms without. In FP16 it "
+        f"got {share('fp16', rows)} wrong."
+    )
 
 
 def updated(text: str) -> str:
@@ -239,7 +317,7 @@ def updated(text: str) -> str:
 def main() -> None:
     for page in PAGES:
         page.write_text(updated(page.read_text(encoding="utf-8")), encoding="utf-8")
-    report_races.draw(report_races.load()).savefig(ROOT / "docs/races.png", dpi=110)
+    report_races.save_chart(CHART)
 
 
 if __name__ == "__main__":

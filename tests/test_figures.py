@@ -4,8 +4,11 @@ import re
 import shutil
 
 import pytest
+import race
+import race_models
 import report_races
 import update_figures
+from PIL import Image
 
 from nbhelpers import Results, passed
 
@@ -35,17 +38,77 @@ def test_every_race_passed_its_check():
 
 def test_a_second_run_of_a_race_is_refused(tmp_path):
     for name in ("resnet50.json", "resnet50_again.json"):
-        shutil.copy(report_races.FOLDER / "resnet50.json", tmp_path / name)
-    with pytest.raises(ValueError, match=r"resnet50_again\.json has a second run"):
+        shutil.copy(report_races.TUNED_FOLDER / "resnet50.json", tmp_path / name)
+    with pytest.raises(ValueError, match=r"resnet50_again\.json is not named after a model"):
         report_races.load(tmp_path)
+
+
+def made_up(name, compiled_ms, engine_ms, searched=report_races.CONTENDERS):
+    times = {"eager": 8.0, "torch.compile": compiled_ms, "tensorrt": engine_ms}
+    rows = [{"backend": key, "median_ms": ms, "spread": 0.02} for key, ms in times.items() if ms]
+    rows += [row | {"steps": [], "rules": []} for row in rows if row["backend"] in searched]
+    return report_races.Race(name, rows)
 
 
 @pytest.mark.parametrize(
     ("engine_ms", "searched", "winner"),
-    [(0.9, True, "tensorrt"), (1.1, True, "torch.compile"), (0.99, True, None), (0.5, False, None)],
+    [
+        (0.9, report_races.CONTENDERS, "tensorrt"),
+        (1.1, report_races.CONTENDERS, "torch.compile"),
+        (0.99, report_races.CONTENDERS, None),
+        (0.5, ["tensorrt"], None),
+        (0.5, [], "tensorrt"),
+        (None, [], None),
+    ],
 )
-def test_a_win_needs_a_clear_margin_and_a_search_for_both(engine_ms, searched, winner):
-    compiled = {"backend": "torch.compile", "median_ms": 1.0, "spread": 0.02}
-    engine = {"backend": "tensorrt", "median_ms": engine_ms, "spread": 0.0, "steps": []}
-    rows = [engine, compiled | {"steps": []} if searched else compiled]
-    assert report_races.Race("model", rows).winner == winner
+def test_a_win_needs_a_clear_margin_and_the_same_help_for_both(engine_ms, searched, winner):
+    assert made_up("resnet34", 1.0, engine_ms, searched).winner == winner
+
+
+def test_the_sentences_follow_the_races(monkeypatch):
+    unseen = [made_up("minilm", 4, 1), made_up("resnet34", 1, 2), made_up("bert_base", 1, None, [])]
+    monkeypatch.setattr(update_figures, "unseen_races", lambda: unseen)
+    monkeypatch.setattr(update_figures, "tuned_races", lambda: [made_up("vgg16", 1, 4)])
+    headline = update_figures.headline()
+    assert "wins 1 of 2 races, and the geometric mean of the ratios is 1.41x" in headline
+    assert "0 of 1 convolutional networks and 1 of 1 transformers" in headline
+    assert "wins 0 of 1, with a mean of 0.25x" in headline
+    assert re.findall(r"[\d.]+x", update_figures.choosing()) == ["2.00x", "1.41x", "8.00x"]
+    limits = update_figures.race_limits()
+    assert "no ratio, for BERT-base." in limits and "earlier search" not in limits
+    del unseen[0].rows[-1]["rules"]
+    assert "1 of the 4 races had an earlier search" in update_figures.race_limits()
+
+
+def test_the_chart_is_of_the_stored_races():
+    every = update_figures.unseen_races() + update_figures.tuned_races()
+    with Image.open(update_figures.CHART) as chart:
+        assert chart.info["Description"] == report_races.ratios_in_words(every)
+
+
+def test_the_script_repeats_each_stored_race_into_its_own_file(monkeypatch):
+    monkeypatch.setattr(race.machine, "gpu", lambda: "a card")
+    monkeypatch.setattr(race, "find_spec", lambda name: True)
+    for path in update_figures.RECORDED.glob("*/*.json"):
+        coco = ["--coco", "boxes", "images"] if path.stem == "detr" else []
+        assert race.arguments([path.stem, *coco]).out == path
+        rows, model = Results.load(path).rows, race_models.MODELS[path.stem]
+        assert {row["batch"] for row in rows} == {model.batch}
+        assert any("steps" in row for row in rows) == bool(model.search_seconds)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("resnet34", "needs a GPU"),
+        ("resnet34 --backend eager", "give --out"),
+        ("resnet34 --batch-size 0 --out race.json", "1 or more"),
+        ("resnet34 --backend eager --out absent/race.json", "a folder that exists"),
+        ("detr", "needs --coco"),
+    ],
+)
+def test_no_other_run_replaces_a_stored_race(flags, cause, monkeypatch, capsys):
+    monkeypatch.setattr(race.machine, "gpu", lambda: None)
+    with pytest.raises(SystemExit):
+        race.arguments(flags.split())
+    assert cause in capsys.readouterr().err
