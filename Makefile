@@ -31,7 +31,10 @@ UV := .venv/bin/uv pip
 export VIRTUAL_ENV := $(CURDIR)/.venv
 export PATH := $(VIRTUAL_ENV)/bin:$(PATH)
 
-.PHONY: lab test quick lint install onnxruntime-gpu
+NEED_PYTHON = $(PYTHON) $(SUITS) || { echo "This needs Python 3.11, 3.12 or 3.13: install one, and run make again (or make PYTHON=/path/to/it)."; exit 1; }
+SITE_EXTRA := -c 'import sys, tomllib; print(*tomllib.load(sys.stdin.buffer)["project"]["optional-dependencies"]["site"], sep="\n")'
+
+.PHONY: lab test quick lint install onnxruntime-gpu site test-site
 
 lab: $(READY)
 	.venv/bin/jupyter lab --ServerApp.root_dir=$(COURSE) \
@@ -50,6 +53,14 @@ lint: $(READY)
 
 install: $(READY)
 
+# The variable quiets the theme's notice of its end of life: see docs/contributing.md.
+site: .venv-site/installed
+	NO_MKDOCS_2_WARNING=1 .venv-site/bin/mkdocs build --config-file website/mkdocs.yml
+	@echo "To read it: python3 -m http.server --bind 127.0.0.1 --directory site"
+
+test-site: site $(READY)
+	.venv/bin/python -m pytest --noconftest website $(ARGS)
+
 # ONNX Runtime's CPU and GPU builds install into one folder, so one has to replace the other.
 onnxruntime-gpu: $(READY)
 	$(UV) uninstall onnxruntime
@@ -58,8 +69,17 @@ onnxruntime-gpu: $(READY)
 # The two Torch-TensorRT builds also share a folder: a change of library starts afresh.
 # Where Python may not write bytecode itself, every process would compile PyTorch again.
 $(READY): pyproject.toml constraints.txt
-	@$(PYTHON) $(SUITS) || { echo "This needs Python 3.11, 3.12 or 3.13: install one, and run make again (or make PYTHON=/path/to/it)."; exit 1; }
+	@$(NEED_PYTHON)
 	test -x .venv/bin/uv -a -z "$(filter-out $(TENSORRT),$(INSTALLED))" || \
 		{ PATH="$${PATH#*:}" $(PYTHON) -m venv --clear .venv && .venv/bin/python -m pip install -q uv; }
 	$(UV) install --compile-bytecode -c constraints.txt -e ".[$(EXTRAS_$(TENSORRT))]"
+	touch $@
+
+# The site has an environment of its own, with no PyTorch in it.
+.venv-site/installed: pyproject.toml constraints.txt
+	@$(NEED_PYTHON)
+	test -x .venv-site/bin/uv || \
+		{ $(PYTHON) -m venv --clear .venv-site && .venv-site/bin/python -m pip install -q uv; }
+	$(PYTHON) $(SITE_EXTRA) <pyproject.toml >.venv-site/requirements.txt
+	.venv-site/bin/uv pip install -q --python .venv-site -c constraints.txt -r .venv-site/requirements.txt
 	touch $@

@@ -12,7 +12,8 @@ permissions:
 jobs:
   gpu:
     runs-on: [self-hosted, gpu]
-    timeout-minutes: 120
+    # The notebooks run one at a time, and from a cold cache they alone take over two hours.
+    timeout-minutes: 360
     env:
       NBHELPERS_REQUIRE: gpu
       TENSORRT: ${{ inputs.tensorrt }}
