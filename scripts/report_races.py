@@ -21,8 +21,9 @@ from race_models import FAMILIES, MODELS
 from nbhelpers import Results, passed
 from nbhelpers.display.plots import COLOURS, chart
 from nbhelpers.display.tables import three_figures
-from nbhelpers.measuring.results import Row, tied
+from nbhelpers.measuring.rows import tied
 
+Row = Any  # a dict from a stored file, with whatever fields its run gave it
 RECORDED = Path(__file__).resolve().parents[1] / "data/recorded"
 UNSEEN_FOLDER, TUNED_FOLDER = RECORDED / "unseen", RECORDED / "bench"
 CONTENDERS = ("torch.compile", "tensorrt")

@@ -14,11 +14,10 @@ from typing import Any
 
 import report_races
 from race_models import MODELS
-from report_races import Race, fair, gain_of_choosing, listed, mean_ratio, wins
+from report_races import Race, Row, fair, gain_of_choosing, listed, mean_ratio, wins
 
 from nbhelpers import Results, passed
 from nbhelpers.display.tables import three_figures
-from nbhelpers.measuring.results import Row
 
 ROOT = Path(__file__).resolve().parents[1]
 RECORDED = ROOT / "data/recorded"
@@ -235,7 +234,7 @@ def pretrained() -> str:
         "DistilBERT, 8 texts of 64 tokens (08)": recorded("08").rows,
         "DETR, one 800x1056 picture (10)": recorded("10").rows,
     }
-    detr = found["DETR, one 800x1056 picture (10)"]
+    detr: list[Row] = found["DETR, one 800x1056 picture (10)"]
     return (
         markdown(BEST_OF_EACH, [best_of_each(*item) for item in found.items()])
         + f"\n\nOn 50 images of COCO val2017, DETR's mAP is {detr[0]['map']:.1f} in FP32 and "

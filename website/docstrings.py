@@ -19,7 +19,9 @@ class Docstrings(griffe.Extension):
         if obj.docstring:
             obj.docstring.value = EXAMPLE.sub(fenced, obj.docstring.value)
 
-    def on_attribute_instance(self, *, attr: griffe.Attribute, **_: Any) -> None:
-        """Leave out a class's fields that have no docstring: its signature shows them."""
-        if attr.parent and attr.parent.is_class and not attr.docstring:
-            attr.public = False
+    def on_class(self, *, cls: griffe.Class, **_: Any) -> None:
+        """Leave out fields and methods such as `__repr__`, unless they have a docstring."""
+        for name, member in list(cls.members.items()):
+            minor = member.is_special and name not in ("__init__", "__call__")
+            if not member.is_alias and not member.docstring and (minor or member.is_attribute):
+                cls.del_member(name)

@@ -89,7 +89,8 @@ def test_every_public_name_has_its_entry(pages):
     for stub in stubs:
         package = ".".join(stub.parent.relative_to(ROOT).parts)
         names = {f"{package}.{name}" for name in re.findall(r" as (\w+)", stub.read_text())}
-        assert names and names <= pages[SITE / "api" / f"{package}.html"].ids
+        page = pages[SITE / "api" / f"{package}.html"]
+        assert names and names <= page.ids and "__repr__" not in page.text
 
 
 def build_small_site(folder, prose):
@@ -132,6 +133,9 @@ def address():
     class Handler(SimpleHTTPRequestHandler):
         def translate_path(self, path):
             return super().translate_path(path.removeprefix("/course"))
+
+        def log_message(self, *arguments):
+            pass
 
     with ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory=SITE)) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
