@@ -11,8 +11,8 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import LogLocator, NullFormatter
 
-from nbhelpers.display.tables import COLUMNS, provenance, speedups, three_figures
-from nbhelpers.measuring.results import Results, Row, group_of, passed
+from nbhelpers.display.tables import COLUMNS, grouped, provenance, speedups, three_figures
+from nbhelpers.measuring.results import Results, group_of, passed
 
 COLOURS = {
     "eager": "#9a9a9a",
@@ -46,7 +46,7 @@ def chart(draw: Callable[..., Figure]) -> Callable[..., Figure]:
 
 
 def sign(figure: Figure, results: Results) -> Figure:
-    """Write one line under a chart, to say where its figures come from."""
+    """Write under `figure` where and when `results` were measured, and return the figure."""
     figure.supxlabel(provenance(results), fontsize=8.5, color="#333333", wrap=True)
     return figure
 
@@ -56,17 +56,10 @@ def _shown(name: str) -> str:
     return " " + textwrap.fill(name, 40)
 
 
-def _groups(rows: Sequence[Row], key: Callable[[Row], Any]) -> dict[Any, list[Row]]:
-    groups: dict[Any, list[Row]] = {}
-    for row in rows:
-        groups.setdefault(key(row), []).append(row)
-    return groups
-
-
 @chart
 def ladder(results: Results, baseline: str | None = None, **where: Any) -> Figure:
-    """Draw a bar for each row, in a panel for each set of rows that may be compared."""
-    groups = list(_groups(results.select(**where), group_of).values())
+    """Return a figure with a bar for each row's time. `baseline` and `where` are as in `table`."""
+    groups = list(grouped(results.select(**where), group_of).values())
     heights = [len(rows) + 2.5 for rows in groups] or [2]
     figure, axes = plt.subplots(
         len(heights), figsize=(8, 0.27 * sum(heights) + 0.8), height_ratios=heights, squeeze=False
@@ -96,10 +89,10 @@ def ladder(results: Results, baseline: str | None = None, **where: Any) -> Figur
 
 @chart
 def sweep(results: Results, x: str = "batch", y: str = "per_second", **where: Any) -> Figure:
-    """Draw a line for each variant, on logarithmic axes."""
+    """Return a figure of field `y` against `x`, a line for each variant that matches `where`."""
     figure, axis = plt.subplots(figsize=(8, 4))
     rows = [row for row in results.select(**where) if passed(row)]
-    lines = _groups(rows, lambda row: (row["label"], row["model"], row.get("scope")))
+    lines = grouped(rows, lambda row: (row["label"], row["model"], row.get("scope")))
     for number, (key, line) in enumerate(lines.items()):
         differs = [i for i in (1, 2) if len({other[i] for other in lines}) > 1]
         name = ", ".join(str(key[i]) for i in (0, *differs))
@@ -115,7 +108,7 @@ def sweep(results: Results, x: str = "batch", y: str = "per_second", **where: An
 
 @chart
 def scatter(results: Results, x: str, y: str, **where: Any) -> Figure:
-    """Draw a point for each row: a colour for each model, and a shape for each variant."""
+    """Return a figure of field `y` against `x`, with a point for each row that matches `where`."""
     figure, axis = plt.subplots(figsize=(8, 4))
     rows = [r for r in results.select(**where) if passed(r) and None not in (r.get(x), r.get(y))]
     models, labels = (list(dict.fromkeys(row[key] for row in rows)) for key in ("model", "label"))
@@ -138,7 +131,7 @@ def scatter(results: Results, x: str, y: str, **where: Any) -> Figure:
 
 
 def plain_log(axis: Any, *names: str) -> None:
-    """Make the named axes logarithmic, with ticks at 1, 2 and 5 written as plain numbers."""
+    """Give a Matplotlib `axis` logarithmic scales with plain ticks. `names` are "x" or "y"."""
     for name in names:
         axis.set(**{f"{name}scale": "log"})
         scale = getattr(axis, f"{name}axis")
@@ -150,7 +143,7 @@ def plain_log(axis: Any, *names: str) -> None:
 
 @chart
 def picture_grid(pictures: Sequence[Any], titles: Sequence[str], size: float = 2.2) -> Figure:
-    """Show pictures, or 2-D arrays in grey, up to eight to a row."""
+    """Return a figure of titled pictures or 2-D arrays, `size` inches wide and eight to a row."""
     columns = min(len(pictures), 8)
     rows = math.ceil(len(pictures) / columns)
     figure, axes = plt.subplots(

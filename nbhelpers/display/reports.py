@@ -14,7 +14,7 @@ COLUMNS = ("median_ms", "p99_ms", "speedup", "saved_ms", "memory_mb", "error", "
 
 
 def report(results: Results, path: StrPath, notes: Sequence[str] = (), **where: Any) -> None:
-    """Write the matching rows as HTML if `path` ends in .html, and as Markdown if not."""
+    """Write the rows that match `where`, then `notes`: as Markdown, or HTML if `path` is .html."""
     rows, facts = results.select(**where), results.machine
     shown = table(results, COLUMNS, **where)
     versions = ", ".join(f"{name} {v}" for name, v in facts.get("versions", {}).items())

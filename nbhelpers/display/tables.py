@@ -48,7 +48,7 @@ COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
 
 @dataclass(repr=False)
 class Table:
-    """Formatted cells and a caption. Whatever they hold is shown as text.
+    """A pandas `frame` and a `caption`, for a notebook or a terminal. Both are shown as text.
 
     The caption's first line stands above the cells, since it says where they were measured.
     """
@@ -71,7 +71,7 @@ class Table:
 
 
 def provenance(results: Results) -> str:
-    """Say in one line where, when and with what the rows were measured."""
+    """Return one line that says where, when and with which libraries `results` were measured."""
     if results.recorded and not results.rows:
         return "Nothing has been recorded for this notebook; its figures need a GPU."
     machine, versions = results.machine, results.machine.get("versions", {})
@@ -106,10 +106,12 @@ def speedups(results: Results, rows: Sequence[Row], baseline: str | None) -> lis
     return [results.speedup(row, base) if base and passed(row) else None for row, base in pairs]
 
 
-def grouped(rows: Sequence[Row]) -> list[Row]:
-    """Put comparable rows together, and otherwise keep their order."""
-    places = {group: place for place, group in enumerate(dict.fromkeys(map(group_of, rows)))}
-    return sorted(rows, key=lambda row: places[group_of(row)])
+def grouped(rows: Sequence[Row], key: Callable[[Row], Any]) -> dict[Any, list[Row]]:
+    """Put rows with the same key together, and otherwise keep their order."""
+    groups: dict[Any, list[Row]] = {}
+    for row in rows:
+        groups.setdefault(key(row), []).append(row)
+    return groups
 
 
 def table(
@@ -118,8 +120,16 @@ def table(
     baseline: str | None = None,
     **where: Any,
 ) -> Table:
-    """Show the rows that match `where`. A column with nothing in it is left out."""
-    rows = grouped(results.select(**where))
+    """Return a `Table` of the rows whose fields match `where`, as in `Results.select`.
+
+    `columns` are fields of a row, or "speedup"; an empty one is left out. Speed-ups are over the
+    row labelled `baseline`, or else over the first of those that may be compared.
+
+    Example:
+
+        table(results, ["median_ms", "speedup"], baseline="Eager FP32", batch=1)
+    """
+    rows = [row for group in grouped(results.select(**where), group_of).values() for row in group]
     varying = [key for key in ("model", "scope", "device") if len({r.get(key) for r in rows}) > 1]
     cells = {key: [str(row.get(key)) for row in rows] for key in (*varying, "batch")}
     cells["variant"] = [row["label"] for row in rows]
@@ -139,7 +149,7 @@ def table(
     notes = []
     if rows and "scope" not in varying and rows[0].get("scope"):
         notes.append(f"Timing scope: {rows[0]['scope']}.")
-    for key, start in (("checked", "Checked on"), ("gate", "Gate:"), ("note", "")):
+    for key, start in (("checked", "Checked on"), ("gate", "Judged by"), ("note", "")):
         if key not in columns:
             notes += _footnotes(rows, key, start)
     if "speed-up" in cells:
@@ -154,12 +164,9 @@ def _claimed(row: Row, key: str) -> Any:
 
 def _footnotes(rows: Sequence[Row], key: str, start: str) -> list[str]:
     """Give each distinct text once, with the labels of its rows unless it holds for most."""
-    labels: dict[str, list[str]] = {}
-    for row in rows:
-        if row.get(key):
-            labels.setdefault(str(row[key]), []).append(row["label"])
-    notes = []
-    for text, names in labels.items():
+    notes, noted = [], [row for row in rows if row.get(key)]
+    for text, group in grouped(noted, lambda row: str(row[key])).items():
+        names = [row["label"] for row in group]
         usual = key != "note" and 2 * len(names) > len(rows)
         whose = "" if usual else f" ({', '.join(dict.fromkeys(names))})"
         notes.append(f"{'' if text.startswith('UNCHECKED') else start} {text}{whose}.".strip())

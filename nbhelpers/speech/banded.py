@@ -49,7 +49,7 @@ class BandedBlock(nn.Module):
 
 
 class BandedCitrinet(nn.Module):
-    """The same function as the `Citrinet` that it is made from, whose weights it shares."""
+    """The `Citrinet` `plain`, with each depthwise layer as a `BandedConv` of `piece` frames."""
 
     def __init__(self, plain: Citrinet, piece: int = 64) -> None:
         super().__init__()
@@ -62,6 +62,7 @@ class BandedCitrinet(nn.Module):
     def forward(
         self, features: torch.Tensor, lengths: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Take and return the same tensors as `Citrinet.forward`."""
         frames = features.shape[-1]
         x = F.pad(features, (0, -frames % self.multiple)).transpose(0, 1)
         mask = frame_mask(lengths, x)

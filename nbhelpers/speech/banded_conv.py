@@ -10,7 +10,7 @@ VECTOR = 8  # FP16 values in 16 bytes, the most that a GPU thread moves at once
 
 
 class BandedConv(nn.Module):
-    """A depthwise `Conv1d` on (channels, batch, frames), as one banded matrix for each channel.
+    """`conv`, a depthwise `Conv1d` with no bias, as one banded matrix for each channel.
 
     Time is cut into pieces of `piece` frames. A piece with a margin on each side, times the
     channel's matrix, gives that piece of the output.
@@ -34,6 +34,7 @@ class BandedConv(nn.Module):
         self.register_buffer("band", band.detach().contiguous())
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
+        """Convolve `x`, which is (channels, batch, frames). `piece` must divide its frames."""
         channels, batch, _ = x.shape
         zeros = x[..., : self.piece] * 0  # with F.pad, TensorRT would copy single values
         padded = torch.cat([zeros[..., : self.margin], x, zeros[..., self.margin :]], dim=-1)

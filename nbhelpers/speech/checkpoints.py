@@ -30,7 +30,7 @@ def import_nemo() -> Any:
 
 
 def load_citrinet(source: StrPath = CITRINET, device: str = "cpu") -> Any:
-    """Load a `.nemo` file, a Hugging Face name (`nvidia/...`) or an NGC name, for inference."""
+    """Return NeMo's model on `device`, from a `.nemo` file or a Hugging Face or NGC name."""
     models = import_nemo().models
     if source in hub.COURSE_MODELS:
         source = next(hub.model_folder(str(source)).glob("*.nemo"))
@@ -68,7 +68,7 @@ def _uses_wordpiece(path: str) -> bool:
 
 
 def nemo_transcribe(model: Any, audio: StrPath | Sequence[StrPath], batch_size: int) -> list[str]:
-    """Return the texts that NeMo's own `transcribe` gives for audio files, or for a manifest."""
+    """Return the texts that NeMo's `model` gives for `audio`: a list of files, or a manifest."""
     given = str(audio) if isinstance(audio, str | os.PathLike) else [str(path) for path in audio]
     with quietly():
         heard = model.transcribe(given, batch_size=batch_size, verbose=False)

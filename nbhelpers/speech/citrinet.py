@@ -56,10 +56,7 @@ class Block(nn.Module):
 
 
 class Citrinet(nn.Module):
-    """(features, lengths) in; log-probabilities (batch, frames / 8, tokens) and lengths out.
-
-    Scores past a clip's length mean nothing.
-    """
+    """A copy of the NeMo CitriNet `model` in plain layers, which exports with any lengths."""
 
     def __init__(self, model: Any) -> None:
         super().__init__()
@@ -71,6 +68,10 @@ class Citrinet(nn.Module):
     def forward(
         self, features: torch.Tensor, lengths: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return log-probabilities (batch, frames / 8, tokens), and each clip's length in those.
+
+        `features` is (batch, 80, frames). Scores past a clip's length mean nothing.
+        """
         mask = frame_mask(lengths, features)
         weights = mean_weights(mask, lengths)
         x = features * mask[:, None]

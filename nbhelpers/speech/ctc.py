@@ -45,7 +45,10 @@ class WordErrors:
 
 
 def word_error_rate(references: Sequence[str | None], heard: Sequence[str]) -> WordErrors:
-    """Count substitutions, deletions and insertions over all texts, after `normalize`."""
+    """Count the words of `references` that `heard` changes or drops, and those that it adds.
+
+    Case and punctuation do not count. The result has `errors`, `words` and `percent`.
+    """
     try:
         import jiwer
     except ImportError:

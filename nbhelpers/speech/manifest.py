@@ -1,6 +1,5 @@
 """NeMo-style manifests: a JSON object a line, with `audio_filepath` and `text`."""
 
-import codecs
 import json
 import warnings
 from collections.abc import Iterable
@@ -12,13 +11,14 @@ from nbhelpers.paths import DATA, StrPath, existing_file, write_whole
 from nbhelpers.speech.audio import duration
 
 SHIPPED_MANIFEST = DATA / "speech" / "manifest.jsonl"
+"""The path of a manifest of five clips of read English, which come with the course."""
 MAX_BYTES = 500_000_000
 ROUNDING_SECONDS = 0.5  # how far a stated duration may be from the true one
 
 
 @dataclass(frozen=True, slots=True)
 class Utterance:
-    """An audio file, its length, and what is said in it, if that is known."""
+    """An audio file's `path`, its length in `seconds`, and the `text` said in it, if known."""
 
     path: Path
     seconds: float
@@ -26,18 +26,21 @@ class Utterance:
 
     @classmethod
     def from_file(cls, path: StrPath, text: str | None = None) -> "Utterance":
+        """Return the utterance in the audio file `path`, whose length is read from the file."""
         return cls(Path(path).expanduser(), duration(path), text)
 
 
 def read_manifest(path: StrPath) -> list[Utterance]:
-    """Read a manifest of up to 500 MB. Relative paths start at the manifest's folder."""
+    """Return the utterances of a manifest, a file of up to 500 MB with a JSON object on each line.
+
+    Each has an "audio_filepath", absolute or from the manifest's folder, and may have a "text".
+    """
     path = existing_file(path, "manifest")
     if path.stat().st_size > MAX_BYTES:
         raise BadInput(f"{path} is over {MAX_BYTES // 10**6} MB, the limit. Split it first.")
     raw = path.read_bytes()
-    is_utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = raw.decode("utf-16" if is_utf16 else "utf-8-sig")
+        text = raw.decode(json.detect_encoding(raw))
     except UnicodeDecodeError as error:
         number = raw.count(b"\n", 0, error.start) + 1
         raise BadInput(f"{path}, line {number}: not UTF-8. Save the file as UTF-8.") from None

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -17,48 +17,18 @@ from nbhelpers.speech.manifest import Utterance
 MIN_SECONDS = 0.05  # features are normalised over time, which takes a few frames
 
 
-class Recognizer(Protocol):
-    """Turns a padded batch of waveforms and their lengths into texts."""
-
-    @property
-    def max_seconds(self) -> float: ...
-
-    def __call__(self, audio: torch.Tensor, lengths: torch.Tensor) -> list[str]: ...
-
-
 def pad_batch(clips: Sequence[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return waveforms as one zero-padded tensor, and their true lengths."""
+    """Return the 1-D `clips` as one zero-padded (batch, samples) tensor, and their lengths."""
     audio = torch.nn.utils.rnn.pad_sequence(list(clips), batch_first=True)
     return audio, torch.tensor([len(clip) for clip in clips])
 
 
-def transcribe(
-    recognizer: Recognizer, utterances: Sequence[Utterance], batch_size: int = 32
-) -> list[str]:
-    """Return a text for each utterance, in order. Clips of similar length share a batch."""
-    for utterance in utterances:
-        if not MIN_SECONDS <= utterance.seconds <= recognizer.max_seconds:
-            raise BadInput(
-                f"{utterance.path} lasts {utterance.seconds:.2f} s; this recognizer takes "
-                f"{MIN_SECONDS} to {recognizer.max_seconds:g} s. Split a longer clip first."
-            )
-    order = sorted(range(len(utterances)), key=lambda index: -utterances[index].seconds)
-    groups = in_groups(order, batch_size)
-    batches = read_ahead(lambda index: load_audio(utterances[index].path), groups)
-    texts = [""] * len(utterances)
-    with torch.no_grad():
-        for group, clips in zip(progress(groups, "Transcribing"), batches, strict=True):
-            for index, text in zip(group, recognizer(*pad_batch(clips)), strict=True):
-                texts[index] = text
-    return texts
-
-
 @dataclass
 class CitrinetRecognizer:
-    """NeMo's features and tokenizer around any `network(features, lengths)`.
+    """For `transcribe`: a NeMo `model`'s features and tokenizer around `network`.
 
-    Features are padded to the smallest of `buckets` (in frames) that holds them, and batches to
-    `batch` rows if that is given, so that an engine meets only a few shapes.
+    `network` is called as a `Citrinet` is, in `dtype`. So that an engine meets few shapes, frames
+    are padded to the smallest of `buckets` that holds them, and rows to `batch` if that is given.
     """
 
     model: Any
@@ -69,9 +39,11 @@ class CitrinetRecognizer:
 
     @property
     def max_seconds(self) -> float:
+        """The length of the longest clip that fits the largest bucket."""
         return float((max(self.buckets) - 1) * self.model.cfg.preprocessor.window_stride)
 
     def features(self, audio: torch.Tensor, lengths: torch.Tensor) -> tuple[Any, Any]:
+        """Turn the result of `pad_batch` into `network`'s inputs: padded features, and lengths."""
         device = self.model.device
         features, lengths = self.model.preprocessor(
             input_signal=audio.to(device), length=lengths.to(device)
@@ -96,7 +68,7 @@ class CitrinetRecognizer:
 
 @dataclass
 class Wav2Vec2Recognizer:
-    """A Hugging Face wav2vec 2.0 tokenizer around any `network(waveform)`.
+    """For `transcribe`: wav2vec 2.0's `tokenizer` around a `network` from one clip to scores.
 
     Padding would change the words of the base model as it comes, so clips go singly.
     """
@@ -114,3 +86,32 @@ class Wav2Vec2Recognizer:
             (tokens,) = greedy_decode(scores, frames, self.tokenizer.pad_token_id)
             texts.append(self.tokenizer.decode(tokens, group_tokens=False).lower())
         return texts
+
+
+def transcribe(
+    recognizer: CitrinetRecognizer | Wav2Vec2Recognizer,
+    utterances: Sequence[Utterance],
+    batch_size: int = 32,
+) -> list[str]:
+    """Return `recognizer`'s text for each utterance, in order. Similar lengths share a batch.
+
+    Example:
+
+        nemo = load_citrinet()
+        transcribe(CitrinetRecognizer(nemo, Citrinet(nemo)), [Utterance.from_file("talk.wav")])
+    """
+    for utterance in utterances:
+        if not MIN_SECONDS <= utterance.seconds <= recognizer.max_seconds:
+            raise BadInput(
+                f"{utterance.path} lasts {utterance.seconds:.2f} s; this recognizer takes "
+                f"{MIN_SECONDS} to {recognizer.max_seconds:g} s. Split a longer clip first."
+            )
+    order = sorted(range(len(utterances)), key=lambda index: -utterances[index].seconds)
+    groups = in_groups(order, batch_size)
+    batches = read_ahead(lambda index: load_audio(utterances[index].path), groups)
+    texts = [""] * len(utterances)
+    with torch.no_grad():
+        for group, clips in zip(progress(groups, "Transcribing"), batches, strict=True):
+            for index, text in zip(group, recognizer(*pad_batch(clips)), strict=True):
+                texts[index] = text
+    return texts

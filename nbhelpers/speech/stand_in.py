@@ -34,7 +34,10 @@ SIZES: dict[str, tuple[int, int, int, list[Sequence[int]]]] = {
 
 
 def fit_citrinet(utterances: Sequence[Utterance], size: str = "small", device: str = "cpu") -> Path:
-    """Return a `.nemo` file that has memorised `utterances`. "full" is CitriNet-256's shape."""
+    """Train a CitriNet on `device` to memorise up to 50 `utterances`. Return its `.nemo` file.
+
+    `size` is "small", or "full" for CitriNet-256's shape, which wants a GPU. The file is cached.
+    """
     texts = [normalize(utterance.text or "") for utterance in utterances]
     if size not in SIZES or not 1 <= len(texts) <= MAX_UTTERANCES or not all(texts):
         raise BadInput(
@@ -161,4 +164,3 @@ def _memorise(model: Any, clips: list[torch.Tensor], texts: list[str]) -> None:
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
             schedule.step()
-    model.eval()

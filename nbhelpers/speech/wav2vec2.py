@@ -14,7 +14,7 @@ from nbhelpers.progress import quietly
 
 
 def load_wav2vec2() -> tuple[Any, Any]:
-    """Return Hugging Face's model and its tokenizer."""
+    """Return the pretrained `facebook/wav2vec2-base-960h` and its tokenizer."""
     import transformers
 
     folder = hub.model_folder(hub.WAV2VEC2)
@@ -30,7 +30,7 @@ def load_wav2vec2() -> tuple[Any, Any]:
 
 
 class PaddedWav2Vec2(nn.Module):
-    """(FP32 waveforms, lengths) in; scores and their lengths out. Padding changes nothing.
+    """A copy of the wav2vec 2.0 `model` in `dtype`, which takes lengths and ignores padding.
 
     Two parts stay in FP32 whatever `dtype` is. The front end magnifies rounding errors, and the
     last layers' attention scores pass 10,000, where FP16 counts in eights.
@@ -50,6 +50,7 @@ class PaddedWav2Vec2(nn.Module):
         self.eval()
 
     def forward(self, audio: torch.Tensor, lengths: torch.Tensor) -> tuple[Any, Any]:
+        """Turn FP32 `audio` (batch, samples) into scores (batch, frames, tokens) and lengths."""
         x = audio[:, None]
         for index, layer in enumerate(self.front):
             x = layer.conv(x)
@@ -80,7 +81,7 @@ def _attend(attention: Any, x: torch.Tensor, speech: torch.Tensor) -> torch.Tens
 
 
 def at_any_length(network: Callable[..., Any], samples: int) -> Callable[..., torch.Tensor]:
-    """Return a function of one clip, given a `PaddedWav2Vec2` that takes exactly `samples`."""
+    """Return a function from a clip to scores, given a `PaddedWav2Vec2` fixed at `samples`."""
 
     def scores_of(clip: torch.Tensor) -> torch.Tensor:
         length = clip.shape[-1]

@@ -13,6 +13,7 @@ from nbhelpers.speech.pipeline import CitrinetRecognizer, pad_batch
 from nbhelpers.speech.stand_in import fit_citrinet
 
 NOT_PRETRAINED = "CitriNet-256 (not pretrained)"
+"""The name that results give to a full-size CitriNet from `fit_citrinet`."""
 
 
 def full_size_citrinet(utterances: Sequence[Utterance], device: str) -> tuple[Any, str]:
@@ -25,14 +26,14 @@ def full_size_citrinet(utterances: Sequence[Utterance], device: str) -> tuple[An
 
 
 def nemo_forward(model: Any) -> Callable[..., Any]:
-    """Return NeMo's own pass from (features, lengths) to (log-probabilities, lengths)."""
+    """Return the NeMo `model`'s own forward pass, as a function that is called like `Citrinet`."""
     return lambda x, n: model(processed_signal=x, processed_signal_length=n)[:2]
 
 
 def speech_batch(
     model: Any, utterances: Sequence[Utterance], batch: int, frames: int
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return features and lengths of real speech, each clip cut or repeated to `frames`."""
+    """Return `model`'s features and lengths for `batch` clips, cut or repeated to `frames`."""
     samples = frames * round(SAMPLE_RATE * model.cfg.preprocessor.window_stride)
     clips = [load_audio(utterance.path) for utterance in utterances[:batch]]
     clips = [clip.repeat(samples // len(clip) + 1)[:samples] for clip in clips]

@@ -8,24 +8,10 @@ from torch import nn
 from nbhelpers.errors import BadInput
 from nbhelpers.vision.rewrites.checked import checked
 from nbhelpers.vision.rewrites.shortcuts import merge_shortcuts
-from nbhelpers.vision.rewrites.splits import split_channels, split_rows, split_taps
-from nbhelpers.vision.rewrites.stems import (
-    find_stem,
-    has_resnet_stem,
-    pooled_stem,
-    space_to_depth_stem,
-)
-
-__all__ = [
-    "find_stem",
-    "merge_shortcuts",
-    "pooled_stem",
-    "rewrite_for",
-    "space_to_depth_stem",
-    "split_channels",
-    "split_rows",
-    "split_taps",
-]
+from nbhelpers.vision.rewrites.splits import split_channels, split_rows
+from nbhelpers.vision.rewrites.splits import split_taps as split_taps
+from nbhelpers.vision.rewrites.stems import find_stem as find_stem
+from nbhelpers.vision.rewrites.stems import has_resnet_stem, pooled_stem, space_to_depth_stem
 
 
 def rewrite_for(model: nn.Module, *shapes: Sequence[int]) -> nn.Module:
