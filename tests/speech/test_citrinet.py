@@ -1,8 +1,10 @@
 import contextlib
+import json
 import shutil
 import string
 import sys
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import soundfile
@@ -10,7 +12,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nbhelpers import NbhelpersError, compare, hub, load_audio
+from nbhelpers import NbhelpersError, cast, compare, hub, load_audio, speech
+from nbhelpers.paths import NOTEBOOKS
 from nbhelpers.speech import pipeline
 from nbhelpers.speech.banded import BandedCitrinet, BandedConv
 from nbhelpers.speech.checkpoints import import_nemo, load_citrinet, nemo_transcribe
@@ -77,9 +80,26 @@ def test_another_width_and_vocabulary_loads_and_matches(tmp_path):
         assert not compare(network(x.flip(1), lengths), expected, 1e-4)
 
 
-def test_the_full_size_is_citrinet_256(tmp_path):
-    model = new_citrinet(TEXTS, tmp_path, *SIZES["full"])
-    assert sum(parameter.numel() for parameter in model.parameters()) == 10_259_729
+@pytest.fixture(scope="module")
+def full_size(tmp_path_factory):
+    return new_citrinet(TEXTS, tmp_path_factory.mktemp("full"), *SIZES["full"]).eval()
+
+
+def test_the_full_size_is_citrinet_256(full_size):
+    assert sum(parameter.numel() for parameter in full_size.parameters()) == 10_259_729
+
+
+def test_a_laptop_exports_three_blocks_of_a_full_size_model(full_size, tmp_path):
+    cells = json.loads((NOTEBOOKS / "04_citrinet_asr.ipynb").read_bytes())["cells"]
+    (source,) = (text for cell in cells if "banded.onnx" in (text := "".join(cell["source"])))
+    exported = []
+    names = {"torch": torch, "speech": speech, "cast": cast, "FRAMES": 64, "BATCHES": [1, 2]}
+    names |= {"lesson": SimpleNamespace(gpu=False), "folder": tmp_path, "clips": CLIPS}
+    names |= {"nemo": full_size, "export_onnx": lambda *call, **_: exported.append(call[:2])}
+    exec(source, names)
+    ((model, (features, lengths)),) = exported
+    assert (len(model.blocks), len(full_size.encoder.encoder)) == (3, 23)
+    assert model.float()(features.float(), lengths)[0].shape == (2, 32, 1025)
 
 
 def test_what_cannot_be_reproduced_is_refused(nemo, tmp_path, monkeypatch):
