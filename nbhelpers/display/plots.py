@@ -91,8 +91,8 @@ def ladder(results: Results, baseline: str | None = None, **where: Any) -> Figur
 def sweep(results: Results, x: str = "batch", y: str = "per_second", **where: Any) -> Figure:
     """Return a figure of field `y` against `x`, a line for each variant that matches `where`."""
     figure, axis = plt.subplots(figsize=(8, 4))
-    rows = [row for row in results.select(**where) if passed(row)]
-    lines = grouped(rows, lambda row: (row["label"], row["model"], row.get("scope")))
+    rows: list[Any] = [row for row in results.select(**where) if passed(row)]
+    lines: Any = grouped(rows, lambda row: (row["label"], row["model"], row.get("scope")))
     for number, (key, line) in enumerate(lines.items()):
         differs = [i for i in (1, 2) if len({other[i] for other in lines}) > 1]
         name = ", ".join(str(key[i]) for i in (0, *differs))
@@ -110,7 +110,7 @@ def sweep(results: Results, x: str = "batch", y: str = "per_second", **where: An
 def scatter(results: Results, x: str, y: str, **where: Any) -> Figure:
     """Return a figure of field `y` against `x`, with a point for each row that matches `where`."""
     figure, axis = plt.subplots(figsize=(8, 4))
-    rows = [r for r in results.select(**where) if passed(r) and None not in (r.get(x), r.get(y))]
+    rows: Any = [r for r in results.select(**where) if passed(r) and None not in map(r.get, (x, y))]
     models, labels = (list(dict.fromkeys(row[key] for row in rows)) for key in ("model", "label"))
     for row in rows:
         marker, colour = MARKERS[labels.index(row["label"]) % 8], f"C{models.index(row['model'])}"

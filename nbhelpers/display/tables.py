@@ -165,7 +165,7 @@ def _claimed(row: Row, key: str) -> Any:
 def _footnotes(rows: Sequence[Row], key: str, start: str) -> list[str]:
     """Give each distinct text once, with the labels of its rows unless it holds for most."""
     notes, noted = [], [row for row in rows if row.get(key)]
-    for text, group in grouped(noted, lambda row: str(row[key])).items():
+    for text, group in grouped(noted, lambda row: str(row.get(key))).items():
         names = [row["label"] for row in group]
         usual = key != "note" and 2 * len(names) > len(rows)
         whose = "" if usual else f" ({', '.join(dict.fromkeys(names))})"
