@@ -169,5 +169,6 @@ def _footnotes(rows: Sequence[Row], key: str, start: str) -> list[str]:
         names = [row["label"] for row in group]
         usual = key != "note" and 2 * len(names) > len(rows)
         whose = "" if usual else f" ({', '.join(dict.fromkeys(names))})"
-        notes.append(f"{'' if text.startswith('UNCHECKED') else start} {text}{whose}.".strip())
+        lead = "" if key == "checked" and group[0].get("unchecked") else start
+        notes.append(f"{lead} {text}{whose}.".strip())
     return notes

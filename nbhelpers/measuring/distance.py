@@ -20,7 +20,7 @@ PART_TOLERANCE = 0.5
 TINY, LARGEST_FLOOR = 1e-4, 0.1
 MASKED = -1e4
 FEW = 8  # fewer values than this have no standard deviation to speak of
-BLOCK = 1 << 17  # values in memory at once
+BLOCK = 1 << 17  # values in memory at once; a GPU takes 16 times as many, to launch fewer kernels
 
 Rule = Literal["sample", "part", "winner", "exact", "finite", "form"]
 _IF_HARMLESS = (
@@ -201,9 +201,10 @@ class _Pair:
         shape = self.expected.shape
         before, count, after = (s.numel() for s in (shape[:first], shape[first:stop], shape[stop:]))
         sides = [side.view(before, count, after) for side in (self.actual, self.expected)]
-        width = min(after, BLOCK)
-        height = min(count, BLOCK // width)
-        depth = BLOCK // (height * width)
+        room = 16 * BLOCK if self.actual.is_cuda else BLOCK
+        width = min(after, room)
+        height = min(count, room // width)
+        depth = room // (height * width)
         for start in range(0, count, height):
             sums = largest = torch.zeros((), dtype=torch.float64, device=self.actual.device)
             for front, left in product(range(0, before, depth), range(0, after, width)):
