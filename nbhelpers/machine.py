@@ -3,6 +3,9 @@
 import ctypes
 import os
 import platform
+import shutil
+import sys
+import sysconfig
 from importlib import metadata
 from typing import Any
 
@@ -41,28 +44,42 @@ def driver_cuda() -> str | None:
     return f"{number.value // 1000}.{number.value % 1000 // 10}"
 
 
-def gpu() -> tuple[str, str] | None:
-    """Return the name and compute capability of the GPU that PyTorch uses, if there is one."""
-    if driver_cuda() is None:  # spares the seconds that importing PyTorch takes
-        return None
-    import torch
-
-    if not torch.cuda.is_available():
-        return None
-    return torch.cuda.get_device_name(), "{}.{}".format(*torch.cuda.get_device_capability())
-
-
 def why_no_gpu() -> str | None:
     """Return why PyTorch has no GPU, or None if it has one."""
-    if driver_cuda() is None:
+    if driver_cuda() is None:  # spares the seconds that importing PyTorch takes
         return "no NVIDIA driver was found"
-    if gpu():
-        return None
     import torch
 
+    if torch.cuda.is_available():
+        return None
     if torch.version.cuda is None:
         return "this PyTorch is a CPU-only build"
     return f"PyTorch (CUDA {torch.version.cuda}) sees no GPU (driver: CUDA {driver_cuda()})"
+
+
+def gpu() -> tuple[str, str] | None:
+    """Return the name and compute capability of the GPU that PyTorch uses, if there is one."""
+    if why_no_gpu():
+        return None
+    import torch
+
+    return torch.cuda.get_device_name(), "{}.{}".format(*torch.cuda.get_device_capability())
+
+
+def missing_tools(gpu: bool) -> tuple[str, str] | None:
+    """Return what `torch.compile` lacks here, and the fix. Looks where Triton and Inductor do."""
+    if sys.platform != "linux":
+        return None
+    language, variable, usual = ("C", "CC", ["gcc", "clang"]) if gpu else ("C++", "CXX", ["g++"])
+    commands = [os.environ[variable]] if variable in os.environ else usual
+    if not any(map(shutil.which, commands)):
+        missing = f"a {language} compiler ({' or '.join(commands)})"
+    elif not os.path.exists(f"{sysconfig.get_path('include', 'posix_prefix')}/Python.h"):
+        missing = "Python.h"
+    else:
+        return None
+    fix = f"sudo apt install build-essential python3.{sys.version_info.minor}-dev (on Ubuntu)"
+    return f"torch.compile will fail here: it cannot find {missing}", fix
 
 
 def describe() -> dict[str, Any]:

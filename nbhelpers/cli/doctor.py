@@ -9,9 +9,10 @@ from packaging.requirements import Requirement
 from packaging.version import Version
 
 from nbhelpers import machine
-from nbhelpers.errors import Unavailable
-from nbhelpers.lesson.compilers import missing_tools
+from nbhelpers.errors import Unavailable, brief
 from nbhelpers.paths import NOTEBOOKS
+from nbhelpers.runtimes import libraries
+from nbhelpers.runtimes.running.self_test import why_missing
 
 # Compute capabilities that TensorRT-RTX supports in full. Turing lacks FP32 matrix products there.
 TURING = "7.5"
@@ -63,9 +64,6 @@ def diagnose(facts: dict[str, Any], torch_needed: Requirement | None) -> list[Pr
 
 def doctor(args: argparse.Namespace) -> int:
     """Exit 0 where every cell can run or there is simply no NVIDIA driver, and 1 otherwise."""
-    from nbhelpers.runtimes import libraries
-    from nbhelpers.runtimes.running.self_test import why_missing
-
     facts = machine.describe()
     print(f"Python {facts['python']} on {facts['system']} ({facts['cpu']})")
     print(", ".join(f"{name} {version}" for name, version in facts["versions"].items()))
@@ -81,10 +79,11 @@ def doctor(args: argparse.Namespace) -> int:
         try:
             libraries.import_torch_tensorrt()
         except Unavailable as error:
-            problems.append((str(error).partition(". Run:")[0], fix))
+            cause = brief(error.__cause__ or error)
+            problems.append((f"Torch-TensorRT does not load ({cause})", fix))
         if missing["gpu"]:
             problems.append((missing["gpu"], fix))
-    if tools := missing_tools(gpu=bool(facts["gpu"])):
+    if tools := machine.missing_tools(gpu=bool(facts["gpu"])):
         problems.append(tools)
 
     print()
@@ -95,8 +94,9 @@ def doctor(args: argparse.Namespace) -> int:
         print(f"{notebook.stem:30} {cells - skipped} of {cells} cells run live")
     for cause, command in problems:
         print(f"\n{cause}.\n  Fix: {command}")
-    expected = not facts["driver_cuda"] and facts["system"] != "Darwin"  # the driver's own entry
-    return 1 if len(problems) > expected else 0
+    no_driver = facts["system"] != "Darwin" and not facts["driver_cuda"]
+    faults = problems[1:] if no_driver else problems  # that one is listed first, and is no fault
+    return 1 if faults else 0
 
 
 def _torch_needed() -> Requirement | None:

@@ -2,6 +2,7 @@
 
 import argparse
 
+from nbhelpers.lesson import recording
 from nbhelpers.paths import NOTEBOOKS, cache_folder
 from nbhelpers.runtimes.building import cache as engines
 
@@ -15,18 +16,13 @@ def cache(args: argparse.Namespace) -> int:
         return 0
     entries = engines.entries()
     for entry in entries:
-        print(
-            "{source}: {precision}, {size:.1f} MB, {tensorrt}, GPU {gpu}, shapes {shapes}".format(
-                **entry, size=entry["bytes"] / 1e6
-            )
-        )
+        line = "{source}: {precision}, {megabytes:.1f} MB, {tensorrt}, GPU {gpu}, shapes {shapes}"
+        print(line.format(**entry, megabytes=entry["bytes"] / 1e6))
     print(f"{len(entries)} plans in {cache_folder('engines')}")
     return 0
 
 
 def record(args: argparse.Namespace) -> int:
-    from nbhelpers.lesson import recording
-
     for notebook in args.notebooks:
         recording.record(notebook)
         print(f"Recorded {notebook} and {recording.results_path(notebook).name}")
@@ -34,8 +30,6 @@ def record(args: argparse.Namespace) -> int:
 
 
 def stale(args: argparse.Namespace) -> int:
-    from nbhelpers.lesson import recording
-
     notebooks = args.notebooks or sorted(NOTEBOOKS.glob("[0-9]*.ipynb"))
     found = [f"{path.name}: {why}" for path in notebooks if (why := recording.why_stale(path))]
     print(*found or ["No recording is stale."], sep="\n")

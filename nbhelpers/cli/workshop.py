@@ -23,11 +23,12 @@ def fetch(args: argparse.Namespace) -> int:
         target = args.folder / name
         try:
             for file in files:
-                if not _is_whole(target / file):
-                    copy = hub.local_copy(name)
-                    whole = copy and _is_whole(copy / file)
-                    source = (copy if copy and whole else hub.download(name)) / file
-                    write_whole(target / file, source.read_bytes())
+                if _is_whole(target / file):
+                    continue
+                source = hub.local_copy(name)
+                if source is None or not _is_whole(source / file):
+                    source = hub.download(name)
+                write_whole(target / file, (source / file).read_bytes())
             print(f"have     {name}")
         except Unavailable as error:
             missing.append(name)
@@ -67,8 +68,10 @@ def init(args: argparse.Namespace) -> int:
         target, whole = args.folder / name, source.read_bytes()
         content = whole.replace(b"](../docs/", b"](docs/").replace(b"](../notebooks/", b"](../")
         there = target.read_bytes() if target.is_file() else b""
-        cut = there != content and content.startswith(there) and not target.is_symlink()
-        print(f"copied  {write_whole(target, content)}" if cut else f"kept    {target}")
-    start = shlex.join(["cd", str(args.folder)])
-    print(f"Open them with: {start} && jupyter lab index.ipynb")
+        cut_short = there != content and content.startswith(there)  # a missing file counts too
+        if cut_short and not target.is_symlink():
+            print(f"copied  {write_whole(target, content)}")
+        else:
+            print(f"kept    {target}")
+    print(f"Open them with: cd {shlex.quote(str(args.folder))} && jupyter lab index.ipynb")
     return 0

@@ -35,7 +35,7 @@ def gate(lines: list[str]) -> list[str]:
     return [f"__import__('importlib').import_module({__name__!r}).{call}\n"]
 
 
-def skip(need: str, cell: str = "") -> None:
+def skip(need: str, cell: str) -> None:
     """Say why a cell does not run, and show what it gave when it was recorded."""
     if need not in NEEDS:
         raise BadInput(f"A cell can need {' or '.join(NEEDS)}, not {need!r}.")

@@ -13,7 +13,7 @@ from IPython import get_ipython
 from nbhelpers.display.tables import caveat, table
 from nbhelpers.errors import BadInput, Unavailable
 from nbhelpers.lesson import gate
-from nbhelpers.lesson.compilers import missing_tools
+from nbhelpers.machine import missing_tools
 from nbhelpers.measuring.memory import release_unused
 from nbhelpers.measuring.results import Results
 from nbhelpers.paths import DATA, cache_folder, recording_to
@@ -58,8 +58,9 @@ class Lesson:
             release_unused()
 
     def __repr__(self) -> str:
-        tools = ". Fix: ".join(missing_tools(self.gpu) or ())
-        return "\n".join(filter(None, [self._what_runs(), tools, caveat(self.results)]))
+        problem = ". Fix: ".join(missing_tools(self.gpu) or ())
+        lines = [self._what_runs(), problem, caveat(self.results)]
+        return "\n".join(line for line in lines if line)
 
     def _what_runs(self) -> str:
         if recording_to():
