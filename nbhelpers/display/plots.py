@@ -4,6 +4,8 @@ import math
 import textwrap
 from collections.abc import Callable, Sequence
 from functools import wraps
+from itertools import cycle
+from operator import itemgetter
 from typing import Any
 
 import matplotlib.pyplot as plt
@@ -12,7 +14,7 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import LogLocator, NullFormatter
 
 from nbhelpers.display.tables import COLUMNS, grouped, provenance, speedups, three_figures
-from nbhelpers.measuring.results import Results, group_of, passed
+from nbhelpers.measuring.results import Results, Row, group_of, passed
 
 COLOURS = {
     "eager": "#9a9a9a",
@@ -30,6 +32,7 @@ STYLE: dict[Any, Any] = {
     "figure.constrained_layout.use": True,
 }
 MARKERS = "osD^vP*X"
+UNITS = {"macs": 1e9, "params": 1e6}  # as in the headings of COLUMNS
 
 
 def chart(draw: Callable[..., Figure]) -> Callable[..., Figure]:
@@ -56,6 +59,12 @@ def _shown(name: str) -> str:
     return " " + textwrap.fill(name, 40)
 
 
+def _bar_text(row: Row, speedup: float | None) -> str:
+    if not passed(row):
+        return f"{row.get('status', 'failed')}: no time is claimed"
+    return f"{three_figures(row['median_ms'])} ms" + (f"  {speedup:.2f}x" if speedup else "")
+
+
 @chart
 def ladder(results: Results, baseline: str | None = None, **where: Any) -> Figure:
     """Return a figure with a bar for each row's time. `baseline` and `where` are as in `table`."""
@@ -67,19 +76,12 @@ def ladder(results: Results, baseline: str | None = None, **where: Any) -> Figur
     for axis, rows in zip(axes[:, 0], groups, strict=False):
         times = [row["median_ms"] if passed(row) else 0 for row in rows]
         colours = [COLOURS.get(row["backend"], "#cc79a7") for row in rows]
-        texts = [
-            f"{three_figures(time)} ms" + (f"  {ratio:.2f}x" if ratio else "")
-            if time
-            else f"{row.get('status', 'failed')}: no time is claimed"
-            for row, time, ratio in zip(rows, times, speedups(results, rows, baseline), strict=True)
-        ]
+        texts = list(map(_bar_text, rows, speedups(results, rows, baseline)))
         axis.bar_label(axis.barh(range(len(rows)), times, color=colours), texts, padding=3)
         axis.set_yticks(range(len(rows)), [textwrap.fill(row["label"], 60) for row in rows])
         axis.set(xlim=(0, 1.3 * max(times) or 1), ylim=(len(rows) - 0.4, -0.6))
-        first = rows[0]
-        axis.set_title(
-            f"{first['model']}, batch {first['batch']}, {first.get('scope', '')}", loc="left"
-        )
+        title = f"{rows[0]['model']}, batch {rows[0]['batch']}, {rows[0].get('scope', '')}"
+        axis.set_title(title, loc="left")
     axes[-1, 0].set_xlabel("median milliseconds a call (shorter is better)")
     used = {row["backend"] for rows in groups for row in rows}
     if patches := [Patch(color=c, label=name) for name, c in COLOURS.items() if name in used]:
@@ -92,12 +94,11 @@ def sweep(results: Results, x: str = "batch", y: str = "per_second", **where: An
     """Return a figure of field `y` against `x`, a line for each variant that matches `where`."""
     figure, axis = plt.subplots(figsize=(8, 4))
     rows: list[Any] = [row for row in results.select(**where) if passed(row)]
-    lines: Any = grouped(rows, lambda row: (row["label"], row["model"], row.get("scope")))
-    for number, (key, line) in enumerate(lines.items()):
-        differs = [i for i in (1, 2) if len({other[i] for other in lines}) > 1]
-        name = ", ".join(str(key[i]) for i in (0, *differs))
+    varying = [key for key in ("model", "scope") if len({row.get(key) for row in rows}) > 1]
+    lines: Any = grouped(rows, lambda row: ", ".join(str(row.get(k)) for k in ("label", *varying)))
+    for marker, (name, line) in zip(cycle(MARKERS), lines.items()):
         points = sorted((row[x], row[y]) for row in line)
-        axis.plot(*zip(*points, strict=True), marker=MARKERS[number % 8], label=_shown(name))
+        axis.plot(*zip(*points, strict=True), marker=marker, label=_shown(name))
     if rows:
         plain_log(axis, "x", "y")
         axis.set_xticks(sorted({row[x] for row in rows}))
@@ -110,19 +111,17 @@ def sweep(results: Results, x: str = "batch", y: str = "per_second", **where: An
 def scatter(results: Results, x: str, y: str, **where: Any) -> Figure:
     """Return a figure of field `y` against `x`, with a point for each row that matches `where`."""
     figure, axis = plt.subplots(figsize=(8, 4))
-    rows: Any = [r for r in results.select(**where) if passed(r) and None not in map(r.get, (x, y))]
-    models, labels = (list(dict.fromkeys(row[key] for row in rows)) for key in ("model", "label"))
+    rows: list[Any] = [row for row in results.select(**where) if passed(row)]
+    rows = [row for row in rows if row.get(x) is not None and row.get(y) is not None]
+    models, labels = grouped(rows, itemgetter("model")), grouped(rows, itemgetter("label"))
+    colours = {model: f"C{number}" for number, model in enumerate(models)}
+    markers = dict(zip(labels, cycle(MARKERS)))
     for row in rows:
-        marker, colour = MARKERS[labels.index(row["label"]) % 8], f"C{models.index(row['model'])}"
-        point = (row[key] / {"macs": 1e9, "params": 1e6}.get(key, 1) for key in (x, y))
-        axis.plot(*point, marker, color=colour, markersize=8)
-    keys: list[Any] = [
-        Patch(color=f"C{number}", label=_shown(name)) for number, name in enumerate(models)
-    ]
-    keys += [
-        axis.plot([], [], "k" + MARKERS[i % 8], label=_shown(name))[0]
-        for i, name in enumerate(labels)
-    ]
+        point = row[x] / UNITS.get(x, 1), row[y] / UNITS.get(y, 1)
+        axis.plot(*point, markers[row["label"]], color=colours[row["model"]], markersize=8)
+    keys: list[Any] = [Patch(color=colours[model], label=_shown(model)) for model in models]
+    for label, marker in markers.items():
+        keys += axis.plot([], [], marker, color="black", label=_shown(label))
     if rows:
         plain_log(axis, *(name for name, key in (("x", x), ("y", y)) if not key.startswith("top")))
         figure.legend(handles=keys, loc="outside right upper", frameon=False)

@@ -63,8 +63,7 @@ class Table:
 
     def _repr_html_(self) -> str:
         above, _, below = html.escape(self.caption).partition("\n")
-        with pd.option_context("display.max_colwidth", None):
-            body = "" if self.frame.empty else self.frame.to_html(index=False, border=0)
+        body = "" if self.frame.empty else self.frame.to_html(index=False, border=0)
         # A browser would break a short cell such as 7.6e-04 at its hyphen.
         body = re.sub(r"<td>(?=[^<]{1,12}</td>)", '<td style="white-space: nowrap">', body)
         return f'<div class="{AS_TEXT}"><div>{above}</div>{body}<small>{below}</small></div>'
@@ -87,7 +86,8 @@ def caveat(results: Results) -> str:
     """Return the warning that these rows' card and library call for, if there is one."""
     hopper = results.machine.get("compute_capability") == "9.0"
     if _on_gpu(results) and hopper and "tensorrt-rtx" in results.machine.get("versions", {}):
-        return "These figures' Hopper GPU is not in NVIDIA's support matrix for TensorRT-RTX."
+        gpu = "These figures' GPU is a Hopper (the H100's design)"
+        return f"{gpu}, which is not in NVIDIA's support matrix for TensorRT-RTX."
     return ""
 
 

@@ -79,7 +79,8 @@ def upload(label: str, accept: str, answer: Callable[[Path], Any]) -> None:
     """Show a button that reads `label`, takes a file of up to 40 MB, and shows `answer(path)`.
 
     `accept` lists the kinds of file, such as `"image/*"` or `".wav,.mp3"`. The answer may be a
-    text, a table, a picture, a figure, or a tuple of them. The file is deleted afterwards.
+    text, a table, a picture, a figure, or a tuple of them. Its warnings and errors are shown
+    below it. The file is deleted afterwards.
     """
     limit, content = MAX_UPLOAD_MB * 10**6, bytearray()
     accept = accept.replace("image/*", "image/*,.heic,.heif")
@@ -128,7 +129,6 @@ def _show(settings: dict[str, Any], received: Callable[..., None], output: Any) 
 def _fill(output: Any, answer: Callable[..., Any], given: Path | str, title: str) -> None:
     output.value, shown = "Working...", ()
     with warnings.catch_warnings(record=True) as warned:
-        warnings.filterwarnings("always", "Noisy timing")
         try:
             result = answer(given)
             for shown in result if isinstance(result, Generator) else [result]:
@@ -139,9 +139,8 @@ def _fill(output: Any, answer: Callable[..., Any], given: Path | str, title: str
             problem = str(error) if isinstance(error, NbhelpersError) else repr(error)
             problem = problem.replace(str(given), title).replace(" Try --list-models.", "")
             output.value = _titled(title, shown) + _as_html(problem)
-    noisy = [str(w.message) for w in warned if str(w.message).startswith("Noisy timing")]
-    if noisy:
-        output.value += _as_html(noisy[0])
+    for text in dict.fromkeys(str(warning.message) for warning in warned):
+        output.value += _as_html(text.replace(str(given), title))
 
 
 def _titled(title: str, result: Any) -> str:

@@ -1,11 +1,14 @@
 import io
+import warnings
 
+import ipywidgets
 import pytest
 
 from nbhelpers import Results
 from nbhelpers.display.plots import ladder, scatter, sweep
 from nbhelpers.display.reports import report
 from nbhelpers.display.tables import caveat, table
+from nbhelpers.display.widgets import _fill
 from nbhelpers.lesson.start import Lesson
 
 HOSTILE = r"<b>$\nope$</b>"
@@ -48,6 +51,7 @@ def test_the_hopper_caveat_is_said_once_in_a_notebook_and_in_a_report(results, t
     report(results, tmp_path / "report.md")
     for text in (shown, (tmp_path / "report.md").read_text()):
         assert text.count("not in NVIDIA's support matrix") == 1
+    assert "Hopper (the H100's design)" in caveat(results)
     results.machine["compute_capability"] = "8.9"
     assert caveat(results) == ""
 
@@ -71,3 +75,20 @@ def test_names_stay_text_in_plots_and_empty_results_draw(results, draw):
         HOSTILE in text.get_text() for text in figure.findobj(lambda a: hasattr(a, "get_text"))
     )
     assert "Nothing has been recorded" in draw(Results(recorded=True)).get_supxlabel()
+
+
+def test_a_widget_shows_each_warning_once_under_the_files_own_name(tmp_path):
+    def answer(path):
+        for _ in range(2):
+            warnings.warn(f"{path} may be cut short.", stacklevel=1)
+        return "the words"
+
+    output = ipywidgets.HTML()
+    _fill(output, answer, tmp_path / "<b>.wav", "<b>.wav")
+    assert "the words" in output.value
+    assert output.value.count(">&lt;b&gt;.wav may be cut short.<") == 1
+
+
+def test_a_long_cell_is_shown_whole(results):
+    results.rows[0]["ran"] = "long " * 40 + "end"
+    assert results.rows[0]["ran"] in table(results)._repr_html_()
