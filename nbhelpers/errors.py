@@ -4,7 +4,7 @@ import re
 
 
 class NbhelpersError(Exception):
-    """Something that the user can put right; the message says what and how."""
+    """The base of every error that the helpers raise on purpose. Its message says what to fix."""
 
 
 class BadInput(NbhelpersError, ValueError):
@@ -12,7 +12,7 @@ class BadInput(NbhelpersError, ValueError):
 
 
 class Unavailable(NbhelpersError, RuntimeError):
-    """A GPU, library or model that this machine does not have."""
+    """Raised when this machine lacks a GPU, a library or a model. Catch it to go on without one."""
 
 
 class BuildFailed(NbhelpersError, RuntimeError):

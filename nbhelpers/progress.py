@@ -38,13 +38,16 @@ class Bar(tqdm):
 
 
 def progress(items: Iterable[Any] | None, label: str, **options: Any) -> Any:
-    """Return a `Bar`, a kind of tqdm, over `items`."""
+    """Wrap a loop's `items` in a bar named `label`, which shows after a second and goes at the end.
+
+    It is a tqdm bar, and takes tqdm's `options`. If `items` is None, call its `update()` yourself.
+    """
     return Bar(items, desc=label, **options)
 
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """Hide the warnings and log lines of a talkative library; exceptions still get through."""
+    """Hide warnings and log lines inside `with quietly():`. Prints and exceptions get through."""
     before = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:
