@@ -4,16 +4,14 @@ With few pixels, a wide convolution is a handful of long sums that leave most of
 form here computes the parts of those sums side by side as extra channels, and then adds them.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-from nbhelpers.runtimes.baselines import copy_of
-from nbhelpers.vision.rewrites.checked import checked
-from nbhelpers.vision.rewrites.convs import conv_with, is_plain
+from nbhelpers.vision.rewrites.convs import conv_with
 
 CHANNEL_PARTS = 4
 
@@ -69,33 +67,3 @@ class SplitChannels(_Split):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return self.add(self.conv(x).chunk(CHANNEL_PARTS, dim=1))
-
-
-def split_taps(model: nn.Module, min_channels: int = 256) -> nn.Module:
-    """Return a copy with each wide, plain 3x3 convolution as a `SplitTaps`."""
-    return _replace(model, SplitTaps, lambda c: is_plain(c, 3) and c.in_channels >= min_channels)
-
-
-def split_rows(model: nn.Module, min_channels: int = 128) -> nn.Module:
-    """Return a copy with each wide, plain 3x3 convolution as a `SplitRows`."""
-    return _replace(model, SplitRows, lambda c: is_plain(c, 3) and c.in_channels >= min_channels)
-
-
-def split_channels(model: nn.Module, min_channels: int = 1024) -> nn.Module:
-    """Return a copy with each wide, plain 1x1 convolution as a `SplitChannels`."""
-
-    def suits(conv: Any) -> bool:
-        wide = is_plain(conv, 1) and conv.in_channels >= min_channels
-        return wide and conv.in_channels % CHANNEL_PARTS == 0
-
-    return _replace(model, SplitChannels, suits)
-
-
-def _replace(
-    model: nn.Module, form: Callable[[Any], nn.Module], suits: Callable[[Any], bool]
-) -> nn.Module:
-    rewritten = copy_of(model)
-    for name, module in list(rewritten.named_modules()):
-        if name and suits(module):
-            rewritten.set_submodule(name, form(module))
-    return checked(model, rewritten)

@@ -9,8 +9,6 @@ from torch import nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from nbhelpers.errors import BadInput
-from nbhelpers.runtimes.baselines import copy_of
-from nbhelpers.vision.rewrites.checked import checked
 from nbhelpers.vision.rewrites.convs import conv_with
 
 
@@ -62,30 +60,6 @@ class SideBySideConv(nn.Module):
         return y.permute(0, 2, 3, 1).reshape(*x.shape[:3], -1).permute(0, 3, 1, 2)
 
 
-def find_stem(model: nn.Module) -> str | None:
-    """Return the name of the first convolution, if `space_to_depth_stem` can rewrite it."""
-    for name, conv in model.named_modules():
-        if isinstance(conv, nn.Conv2d):
-            plain = type(conv) is nn.Conv2d and conv.padding_mode == "zeros" and conv.groups == 1
-            square = len(set(conv.kernel_size)) == len(set(conv.padding)) == 1
-            strided = conv.stride == (2, 2) and conv.dilation == (1, 1)
-            return name if name and plain and square and strided and conv.in_channels <= 4 else None
-    return None
-
-
-def space_to_depth_stem(model: nn.Module) -> nn.Module:
-    """Return a copy of `model` with its first convolution as a `SpaceToDepthConv`."""
-    name = find_stem(model)
-    if name is None:
-        raise BadInput(
-            "This rewrite needs a model whose first convolution is a plain, square nn.Conv2d with "
-            "stride 2 and at most 4 input channels."
-        )
-    rewritten = copy_of(model)
-    rewritten.set_submodule(name, SpaceToDepthConv(rewritten.get_submodule(name)))
-    return checked(model, rewritten)
-
-
 class PooledStem(nn.Module):
     """A ResNet's 7x7 convolution, batch norm, ReLU and max pool, on cells of 4x4 pixels.
 
@@ -124,30 +98,3 @@ def _pool(y: torch.Tensor, axis: int) -> torch.Tensor:
     even, odd = y.chunk(2, dim=1)
     before = torch.cat([odd.narrow(axis, 0, 1), odd.narrow(axis, 0, odd.shape[axis] - 1)], axis)
     return before.maximum(even).maximum(odd)
-
-
-def has_resnet_stem(model: Any) -> bool:
-    """Say whether `model` names its first layers as timm's and torchvision's plain ResNets do."""
-    layers: Any = dict(model.named_children())
-    conv, norm, pool = (layers.get(name) for name in ("conv1", "bn1", "maxpool"))
-    kinds = [type(layer) for layer in (norm, layers.get("act1", layers.get("relu")), pool)]
-    return (
-        find_stem(model) == "conv1"
-        and kinds == [nn.BatchNorm2d, nn.ReLU, nn.MaxPool2d]
-        and (conv.kernel_size, conv.padding) == ((7, 7), (3, 3))
-        and (pool.kernel_size, pool.stride, pool.padding, pool.dilation) == (3, 2, 1, 1)
-        and not pool.ceil_mode
-    )
-
-
-def pooled_stem(model: nn.Module) -> nn.Module:
-    """Return a copy of a ResNet, in evaluation mode, with a `PooledStem`."""
-    if not has_resnet_stem(model):
-        raise BadInput(
-            "This rewrite needs a ResNet's stem: a 7x7 conv1, then bn1, a ReLU and a 3x3 maxpool. "
-            "space_to_depth_stem suits more models."
-        )
-    rewritten = copy_of(model).eval()
-    rewritten.conv1 = PooledStem(rewritten.conv1, rewritten.bn1)
-    rewritten.bn1, rewritten.maxpool = nn.Identity(), nn.Identity()
-    return checked(model, rewritten.eval()).eval()
