@@ -48,12 +48,10 @@ class CitrinetRecognizer:
         features, lengths = self.model.preprocessor(
             input_signal=audio.to(device), length=lengths.to(device)
         )
-        longest = int(lengths.max())
-        frames = min((size for size in self.buckets if size >= longest), default=None)
-        if frames is None:
-            raise BadInput(
-                f"A clip has {longest} frames; the largest bucket is {max(self.buckets)}."
-            )
+        longest, largest = int(lengths.max()), max(self.buckets)
+        if longest > largest:
+            raise BadInput(f"A clip has {longest} frames; the largest bucket is {largest}.")
+        frames = min(size for size in self.buckets if size >= longest)
         spare = max((self.batch or 0) - len(features), 0)
         features = F.pad(features, (0, frames - features.shape[-1], 0, 0, 0, spare))
         return features.to(self.dtype), F.pad(lengths, (0, spare), value=1)

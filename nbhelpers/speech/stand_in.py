@@ -5,7 +5,6 @@ on trained weights: in a deep random network the signal either dies or drowns in
 """
 
 import hashlib
-import io
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -73,13 +72,14 @@ def new_citrinet(
         sizes = {"filters": filters, "repeat": repeat, "kernel": [kernel], "stride": [stride]}
         fixed = {"dilation": [1], "dropout": 0.0, "separable": True, "stride_last": True}
         residual = {"residual": repeat > 1, "residual_mode": "stride_add"}
-        return {**sizes, **fixed, **residual, "se": True, "se_context_size": -1}
+        return {**sizes, **fixed, **residual, "se": True}
 
     def module(name: str, **settings: Any) -> dict[str, Any]:
         return {"_target_": f"nemo.collections.asr.modules.{name}", **settings}
 
     body = [block(width, k, repeat, 2 if k == group[0] else 1) for group in groups for k in group]
     last = width * 5 // 2
+    blocks = [block(width, 5), *body, block(last, 41)]
     _write_tokenizer(texts, folder, tokens)
     config = {
         "sample_rate": SAMPLE_RATE,
@@ -91,15 +91,8 @@ def new_citrinet(
             window_size=0.025,
             window_stride=0.01,
             features=80,
-            n_fft=512,
         ),
-        "encoder": module(
-            "ConvASREncoder",
-            feat_in=80,
-            activation="relu",
-            conv_mask=True,
-            jasper=[block(width, 5), *body, block(last, 41)],
-        ),
+        "encoder": module("ConvASREncoder", feat_in=80, activation="relu", jasper=blocks),
         "decoder": module("ConvASRDecoder", feat_in=last, num_classes=-1, vocabulary=[]),
     }
     return asr.models.EncDecCTCModelBPE(OmegaConf.create(config))
@@ -109,11 +102,10 @@ def _write_tokenizer(texts: Sequence[str], folder: Path, tokens: int) -> None:
     """Learn word pieces; where the texts have too few, unused ones make up the number."""
     import sentencepiece
 
-    def train(unused: int) -> Any:
-        model = io.BytesIO()
+    def train(unused: int) -> list[str]:
         sentencepiece.SentencePieceTrainer.train(
             sentence_iterator=iter(texts),
-            model_writer=model,
+            model_prefix=folder / "tokenizer",
             model_type="bpe",
             vocab_size=tokens,
             hard_vocab_limit=False,
@@ -123,13 +115,11 @@ def _write_tokenizer(texts: Sequence[str], folder: Path, tokens: int) -> None:
             eos_id=-1,
             minloglevel=2,
         )
-        return sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
+        lines = (folder / "tokenizer.vocab").read_text(encoding="utf-8").splitlines()
+        return [line.partition("\t")[0] for line in lines]
 
-    tokenizer = train(tokens - len(train(0)))
-    (folder / "tokenizer.model").write_bytes(tokenizer.serialized_model_proto())
-    pieces = "\n".join(tokenizer.id_to_piece(index) for index in range(len(tokenizer)))
-    for name in ("vocab.txt", "tokenizer.vocab"):
-        (folder / name).write_text(pieces, encoding="utf-8")
+    pieces = train(unused=tokens - len(train(unused=0)))
+    (folder / "vocab.txt").write_text("\n".join(pieces), encoding="utf-8")
 
 
 def _memorise(model: Any, clips: list[torch.Tensor], texts: list[str]) -> None:
