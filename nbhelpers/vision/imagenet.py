@@ -22,6 +22,7 @@ from nbhelpers.vision.images import SUFFIXES, load_image
 CLASSES = 1000
 KEPT_VALUES = 100_000_000  # a folder this small is decoded once, for every model that it scores
 INFO = ImageNetInfo("imagenet-1k")
+LABELS = {wordnet_id: label for label, wordnet_id in enumerate(INFO.label_names())}
 
 
 def top_labels(logits: torch.Tensor, k: int = 1) -> list[list[tuple[str, float]]]:
@@ -75,10 +76,12 @@ class ImageNetFolder:
         if own_classes and splits:
             split = min(splits, key=lambda folder: "train" in folder.name.lower())
             raise BadInput(f"{root} holds splits, not classes. Give one of them, such as {split}.")
-        self.transform, self.classes = transform, [f.name for f in folders if own_classes]
-        wnids = {wnid: label for label, wnid in enumerate(INFO.label_names())}
-        known = {f: wnids[f.name.lower()] for f in folders if f.name.lower() in wnids}
-        self.samples = _images({f: n for n, f in enumerate(folders)} if own_classes else known)
+        if own_classes:
+            labels = {folder: label for label, folder in enumerate(folders)}
+        else:
+            labels = {f: LABELS[f.name.lower()] for f in folders if f.name.lower() in LABELS}
+        self.classes = [folder.name for folder in folders] if own_classes else []
+        self.transform, self.samples = transform, _images(labels)
         if not self.samples:
             raise BadInput(
                 f"{root} has no labelled images. Give each class a folder, for ImageNet named by "
