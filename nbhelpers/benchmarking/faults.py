@@ -34,7 +34,7 @@ from nbhelpers.runtimes.running.runtime import admit_all, workarounds_enabled
 from nbhelpers.runtimes.running.self_test import why_missing
 from nbhelpers.runtimes.running.trt_runner import TrtRunner
 
-CALLS = 20  # of the whole graph, to tell a steady fault from a race
+CALLS = 20  # of the whole graph, to tell a steady fault from one that comes and goes
 Part = tuple[int, ...]
 
 
@@ -65,7 +65,8 @@ class _Probe:
     expected: Arrays
     built: Any = None
     build_error: str = ""
-    agreement: Agreement | None = None
+    agreement: Any = None  # once it has run
+    error: float = 0.0
 
 
 def find_fault(
@@ -81,10 +82,13 @@ def find_fault(
 ) -> Fault:
     """Find the fewest nodes on which `backend` disagrees with ONNX Runtime, or fails to build.
 
-    `backend` is "tensorrt", "onnxruntime", or a function from an ONNX path to a runner. The nodes
-    go to `out`, with their inputs, the expected outputs and a short account beside it. Shapes are
-    fixed at those of `inputs`. With no GPU, only TensorRT's failures to build can be found. No
-    round of cuts starts after `seconds`.
+    `backend` is "tensorrt", "onnxruntime", or a function from an ONNX path to a runner. Shapes are
+    fixed at those of `inputs`. `tolerance` and `mismatch` are those of `compare`, and `workarounds`
+    is that of `build_engine`. With no GPU, only TensorRT's failures to build can be found. No round
+    of cuts starts after `seconds`.
+
+    The result is true if a fault was seen, and has an `outcome` and the `nodes` that are left.
+    They go to `out`, with their inputs, the expected outputs and a short account beside it.
     """
     file, out, ends = OnnxFile(onnx_path), Path(out).expanduser(), time.monotonic() + seconds
     if out.resolve() == file.path.resolve() or out.is_dir():
@@ -99,19 +103,29 @@ def find_fault(
         agrees = partial(compare, tolerance=tolerance, mismatch=mismatch)
         search = _Search(cutter, backend, workarounds, agrees, Path(folder))
         whole = search.build(tuple(cutter.nodes))
-        if not whole.build_error and backend == "tensorrt" and (reason := why_missing("gpu")):
-            return Fault("not run", f"It builds, and checking its answers needs a GPU: {reason}.")
-        if not whole.build_error and (verdict := search.repeat(whole)) is not None:
-            return _save(verdict, whole, cutter, out) if verdict.nodes else verdict
+        if not whole.build_error:
+            if backend == "tensorrt" and (reason := why_missing("gpu")):
+                detail = f"It builds, and checking its answers needs a GPU: {reason}."
+                return Fault("not run", detail)
+            if varies := search.repeat(whole):
+                return _save("comes and goes", varies, whole, cutter, out)
+            if whole.agreement:
+                return Fault(
+                    "does not reproduce",
+                    f"On {CALLS} calls it {whole.agreement}. If it differs from your model, "
+                    "suspect the export, the precision, other inputs or a range of shapes.",
+                )
         smallest, finished = search.narrow(whole, ends)
-    detail = (smallest.build_error or getattr(smallest.agreement, "finding", "")).rstrip(".") + "."
+    detail = (smallest.build_error or smallest.agreement.finding).rstrip(".") + "."
     if not finished:
         detail += " Time ran out, so fewer nodes may do: raise seconds=."
     elif len(smallest.part) > 8 and not smallest.build_error:
-        detail += " No small part fails alone, so suspect rounding that builds up, not one kernel."
-    return _save(
-        Fault("does not build" if smallest.build_error else "wrong", detail), smallest, cutter, out
-    )
+        detail += (
+            " No smaller part that was tried fails alone. An error near the limit may be rounding "
+            "that builds up. For a far larger one, suspect how the back end fuses these nodes."
+        )
+    outcome = "does not build" if smallest.build_error else "wrong"
+    return _save(outcome, detail, smallest, cutter, out)
 
 
 @dataclass
@@ -142,68 +156,53 @@ class _Search:
         inputs, probe.built = tensors_in(probe.inputs), None
         outputs = [copied(tensors_in(runner(*copied(inputs)))) for _ in range(calls)]
         probe.agreement = self.compare(outputs[0], tensors_in(probe.expected))
+        probe.error = probe.agreement.error
         return outputs
 
-    def repeat(self, whole: _Probe) -> Fault | None:
-        """Return a verdict if there is nothing to cut for: no fault, or one that varies."""
+    def repeat(self, whole: _Probe) -> str | None:
+        """Run the whole graph many times, and describe its fault if that comes and goes."""
         outputs, expected = self.run(whole, CALLS), tensors_in(whole.expected)
         if not compare(expected, expected):
             raise BadInput("The reference gives NaN for these inputs, so suspect the precision.")
         wrong = sum(not self.compare(output, expected) for output in outputs)
-        if not wrong:
-            return Fault(
-                "does not reproduce",
-                f"On {CALLS} calls it {whole.agreement}. If it differs from your model, suspect "
-                "the export, the precision, other inputs or a range of shapes.",
-            )
         numbers = [[x.nan_to_num(1e4, 1e4, -1e4) for x in output] for output in outputs]
-        if wrong < CALLS or not all(compare(other, numbers[0]) for other in numbers):
-            return Fault(
-                "comes and goes",
-                f"{wrong} of {CALLS} calls were wrong, and not all alike. That is a race or unset "
-                "memory, which cutting would hide. Try CUDA_LAUNCH_BLOCKING=1.",
-                nodes=("all",),
-            )
-        return None
+        if not wrong or (wrong == CALLS and all(compare(other, numbers[0]) for other in numbers)):
+            return None
+        return (
+            f"{wrong} of {CALLS} calls were wrong, and not all alike. Suspect kernels that "
+            "overlap, or unset memory, which cutting would hide. Try CUDA_LAUNCH_BLOCKING=1."
+        )
 
     def narrow(self, whole: _Probe, ends: float) -> tuple[_Probe, bool]:
         """Go on to the worst of some smaller parts for as long as any of them has the fault."""
-        smallest, tried = whole, {whole.part}
+        smallest, tried, rounds = whole, {whole.part}, list(_smaller(whole.part))
         workers = min(os.cpu_count() or 1, 8) if self.backend == "tensorrt" else 1
-        with ThreadPoolExecutor(workers) as pool, progress(None, "Cutting", unit=" parts") as bar:
-            rounds = _smaller(smallest.part)
-            while (parts := next(rounds, None)) is not None:
-                if time.monotonic() > ends:
-                    return smallest, False
-                parts = [part for part in parts if part not in tried]
+        with ThreadPoolExecutor(workers) as pool:
+            while rounds and time.monotonic() <= ends:
+                parts = [part for part in rounds.pop(0) if part not in tried]
                 tried.update(parts)
                 self.cutter.prepare(parts)
-                highest, worst = 0.0, None
-                for badness, probe in pool.map(lambda part: self._try(part, whole), parts):
-                    if probe and badness > highest:
-                        highest, worst = badness, probe
-                    bar.update()
-                if worst:
-                    smallest, rounds = worst, _smaller(worst.part)
-        return smallest, True
+                probes = pool.map(partial(self._faulty, whole), parts)
+                faulty = filter(None, progress(probes, "Cutting", total=len(parts), unit=" parts"))
+                if worst := max(faulty, key=lambda probe: probe.error, default=None):
+                    smallest, rounds = worst, list(_smaller(worst.part))
+        return smallest, not rounds
 
-    def _try(self, part: Part, whole: _Probe) -> tuple[float, _Probe | None]:
-        with suppress(BadInput):  # not every set of nodes can stand alone
+    def _faulty(self, whole: _Probe, part: Part) -> _Probe | None:
+        """Try a part, and return it only if it fails in the way that the whole does."""
+        try:
             probe = self.build(part)
-            return self._badness(probe, whole), probe
-        return 0.0, None
-
-    def _badness(self, probe: _Probe, whole: _Probe) -> float:
-        """Return 0 for a part that is right, or fails in another way than the whole does."""
+        except BadInput:  # not every set of nodes can stand alone
+            return None
         if whole.build_error or probe.build_error:
-            return float(_error_kind(probe.build_error) == _error_kind(whole.build_error))
+            alike = _error_kind(probe.build_error) == _error_kind(whole.build_error)
+            return probe if alike else None
         with suppress(NbhelpersError):
             self.run(probe)
-        found, first = probe.agreement, whole.agreement
-        if found is None or first is None:
-            return 0.0
-        # Later layers may have magnified the error, so a part need show only a third of it.
-        return found.error if not found or found.error > first.error / 3 else 0.0
+            # Later layers may have magnified the error, so a part need show only a third of it.
+            if not probe.agreement or probe.error > whole.error / 3:
+                return probe
+        return None
 
 
 def _smaller(part: Part) -> Iterator[list[Part]]:
@@ -224,8 +223,8 @@ def _error_kind(error: str) -> str:
     return re.sub(r"\d+", "", error.partition(": ")[2] or error)[:80]
 
 
-def _save(fault: Fault, probe: _Probe, cutter: Cutter, out: Path) -> Fault:
-    fault = Fault(fault.outcome, fault.detail, tuple(map(cutter.describe, probe.part)), out)
+def _save(outcome: str, detail: str, probe: _Probe, cutter: Cutter, out: Path) -> Fault:
+    fault = Fault(outcome, detail, tuple(map(cutter.describe, probe.part)), out)
     write_whole(out, probe.model.SerializeToString())
     for name, arrays in (("inputs", probe.inputs), ("expected", probe.expected)):
         np.savez(content := io.BytesIO(), **arrays)  # type: ignore[arg-type]

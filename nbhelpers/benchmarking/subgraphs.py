@@ -22,13 +22,12 @@ class Cutter:
         if sum(path.stat().st_size for path in (file.path, *file.weight_files)) >= MAX_BYTES:
             raise BadInput(f"{file.path} is over 2 GB with its weights, the limit for cutting.")
         self.model, self.inputs, self._values = onnx.load(file.path), inputs, dict(inputs)
-        self._all, live = list(self.model.graph.node), set(inputs)
+        self._all, self._live = list(self.model.graph.node), set(inputs)
         self.nodes: list[int] = []
         for place, node in enumerate(self._all):
-            if live.intersection(_reads(node)):
-                live.update(filter(None, node.output))
+            if self._live.intersection(_reads(node)):
+                self._live.update(filter(None, node.output))
                 self.nodes.append(place)
-        self._live = live
 
     def describe(self, place: int) -> str:
         return f"{self._all[place].op_type} {self._all[place].name}".strip()
@@ -65,7 +64,8 @@ class Cutter:
     def _model(self, part: Sequence[int], inputs: Arrays, outputs: list[str], fixed: Arrays) -> Any:
         kept, needed, inside = list[Any](), set(outputs), set(part)
         for place, node in reversed(list(enumerate(self._all))):
-            if needed.intersection(node.output) - (set() if place in inside else self._live):
+            wanted = needed.intersection(node.output)
+            if wanted and (place in inside or wanted - self._live):  # or it prepares a constant
                 kept.insert(0, node)
                 needed.update(_reads(node))
         weights = [tensor for tensor in self.model.graph.initializer if tensor.name in needed]

@@ -13,7 +13,7 @@ from nbhelpers.errors import BadInput, WrongAnswer
 from nbhelpers.measuring.distance import Verdict, judge
 from nbhelpers.measuring.tensors import tensors_in
 
-EQUAL = Verdict(0.0, 0.0, 0.0)
+COMPARED = (torch.Tensor, str, bytes)
 MAX_DEPTH = 20  # of objects inside objects, which may hold themselves
 
 
@@ -66,6 +66,7 @@ def _walk(
 ) -> Iterator[tuple[str, Verdict]]:
     """Yield the place of each output, and its verdict."""
     both = actual, expected = _plain(actual), _plain(expected)
+    same_class = type(actual) is type(expected)
     if all(isinstance(side, Mapping) for side in both):
         if actual.keys() != expected.keys():
             yield path, _misshapen(f"keys {list(actual)} where {list(expected)} were expected")
@@ -78,7 +79,7 @@ def _walk(
     elif any(isinstance(side, Mapping | list | tuple) for side in both):
         if not (all(isinstance(s, list | tuple) for s in both) and len(actual) == len(expected)):
             # An engine returns a flat tuple, with no None and no objects such as a cache.
-            actual, expected = ([v for v in _leaves(s) if not _is_object(v)] for s in both)
+            actual, expected = ([v for v in _leaves(s) if isinstance(v, COMPARED)] for s in both)
         if len(actual) != len(expected):
             yield path, _misshapen(f"{len(actual)} outputs where {len(expected)} were expected")
             return
@@ -86,11 +87,11 @@ def _walk(
             inner = f"{path}[{place}]" if len(expected) > 1 else path
             yield from _walk(ours, theirs, inner, tolerance, mismatch)
     elif any(map(torch.is_tensor, both)):
-        kinds = (type(side).__name__ for side in both)
-        yield path, _misshapen("{} where {} was expected".format(*kinds))
+        got, wanted = (type(side).__name__ for side in both)
+        yield path, _misshapen(f"{got} where {wanted} was expected")
     elif actual is expected or actual == expected:
-        yield path, EQUAL
-    elif _have_attributes(actual, expected) and path.count("[") < MAX_DEPTH:
+        yield path, Verdict(0.0, 0.0, 0.0)
+    elif same_class and hasattr(expected, "__dict__") and path.count("[") < MAX_DEPTH:
         yield from _walk(vars(actual), vars(expected), path, tolerance, mismatch)
     else:
         problem = f"{actual!r:.80} where {expected!r:.80} was expected"
@@ -110,10 +111,6 @@ def _texts(actual: Sequence[str], expected: Sequence[str], mismatch: float) -> V
 
 def _misshapen(problem: str) -> Verdict:
     return Verdict(math.inf, math.inf, 0.0, problem, broken="form")
-
-
-def _have_attributes(actual: Any, expected: Any) -> bool:
-    return type(actual) is type(expected) and hasattr(expected, "__dict__")
 
 
 def _plain(value: Any) -> Any:
@@ -139,7 +136,3 @@ def _leaves(value: Any) -> list[Any]:
 
 def _is_texts(value: Any) -> bool:
     return isinstance(value, list | tuple) and {isinstance(item, str) for item in value} == {True}
-
-
-def _is_object(value: Any) -> bool:
-    return not isinstance(value, torch.Tensor | str | bytes)

@@ -34,7 +34,10 @@ class Complexity:
 
 
 def count(model: torch.nn.Module, *inputs: Any) -> Complexity:
-    """Count the MACs of convolutions, matrix products and attention in `model(*inputs)`."""
+    """Count the MACs of convolutions, matrix products and attention in `model(*inputs)`.
+
+    The result has `params`, `macs`, `flops`, and a table `modules` with a row for each layer.
+    """
     params = sum(parameter.numel() for parameter in model.parameters())
     model = copy.deepcopy(model).eval().requires_grad_(False)
     counter = FlopCounterMode(display=False)

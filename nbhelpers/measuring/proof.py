@@ -32,7 +32,11 @@ class Proof:
 
 
 def what_ran(fn: Callable[..., Any], *inputs: Any) -> Proof:
-    """Say what runs `fn`. A function or a `torch.compile` result needs `inputs`, to be watched."""
+    """Say what runs `fn`. A function or a `torch.compile` result needs `inputs`, to be watched.
+
+    The result has the `backend`, `device` and `precision`, the number of TensorRT `engines`, the
+    `torch_ops` that Torch-TensorRT left in PyTorch, and whether a `cuda_graph` is replayed.
+    """
     if hasattr(fn, "what_ran"):  # the runners speak for themselves
         return fn.what_ran(*inputs)
     if isinstance(fn, torch.fx.GraphModule):

@@ -1,17 +1,23 @@
 """The results table: every timing beside its check and its proof."""
 
+import csv
 import datetime
+import io
+import json
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, cast
 
 from nbhelpers import machine as this_machine
 from nbhelpers.errors import BadInput
-from nbhelpers.measuring import results_file
 from nbhelpers.measuring.rows import COMPARABLE, Row, failed_row, group_of, passed, tied
-from nbhelpers.paths import StrPath
+from nbhelpers.paths import StrPath, existing_file, write_whole
 
 __all__ = ["Results", "Row", "failed_row", "group_of", "passed", "tied"]
+
+SCHEMA = 1
+REQUIRED = ("label", "model", "backend", "precision", "batch", "median_ms")
+MAX_BYTES = 100_000_000
 
 
 @dataclass(repr=False)
@@ -68,7 +74,7 @@ class Results:
         """Add a row. One with the same label, model, batch, scope and device is replaced."""
         self.require_live()
         row = cast(Row, {"model": self.model} | {key: _plain(value) for key, value in row.items()})
-        results_file.check_row(row)
+        _check_row(row)
         for place, old in enumerate(self.rows):
             if old["label"] == row["label"] and group_of(old) == group_of(row):
                 self.rows[place] = row
@@ -106,16 +112,42 @@ class Results:
     def save(self, path: StrPath) -> None:
         """Write JSON that `load` reads back whole."""
         content = {"date": self.date, "machine": self.machine, "rows": self.rows}
-        results_file.write(path, {**self._unknown, **content, "notes": self.notes})
+        whole = {"schema": SCHEMA, **self._unknown, **content, "notes": self.notes}
+        try:
+            text = json.dumps(whole, indent=1, allow_nan=False)
+        except (TypeError, ValueError) as error:
+            raise BadInput(f"{path} was not written: {error}.") from None
+        write_whole(path, f"{text}\n".encode())
 
     def save_csv(self, path: StrPath) -> None:
         """Write the rows for a spreadsheet."""
-        results_file.write_csv(path, self.rows)
+        columns = list(dict.fromkeys([*REQUIRED, *(key for row in self.rows for key in row)]))
+        writer = csv.writer(text := io.StringIO())
+        writer.writerow(map(_inert, columns))
+        writer.writerows([_inert(row.get(column)) for column in columns] for row in self.rows)
+        write_whole(path, text.getvalue().encode())
 
     @classmethod
     def load(cls, path: StrPath) -> "Results":
         """Read a results file. What it holds counts as recorded, and takes no new rows."""
-        content = results_file.read(path)
+        path = existing_file(path, "results file")
+        if path.stat().st_size > MAX_BYTES:
+            raise BadInput(f"{path} is over {MAX_BYTES // 10**6} MB, the limit for a results file.")
+        try:
+            content = json.loads(path.read_bytes())
+            if not isinstance(content, dict) or "schema" not in content:
+                raise BadInput("it has no schema number")
+            if (schema := content.pop("schema")) != SCHEMA:
+                raise BadInput(f"its schema is {schema!r}, not {SCHEMA}; upgrade nbhelpers")
+            for key, kind in (("machine", dict), ("rows", list)):
+                if not isinstance(content.get(key), kind):
+                    raise BadInput(f"it has no {key}")
+            for row in content["rows"]:
+                _check_row(row)
+                if str(row.get("checked")).startswith("UNCHECKED"):  # an older row had no field
+                    row["unchecked"] = True
+        except ValueError as error:
+            raise BadInput(f"{path} cannot be read as a results file: {error}.") from None
         return cls(
             rows=content.pop("rows"),
             machine=content.pop("machine"),
@@ -132,6 +164,21 @@ class Results:
 
     def __repr__(self) -> str:
         return "\n".join(map(summary, self.rows)) or "Results with no rows"
+
+
+def _check_row(row: Any) -> None:
+    missing = [key for key in REQUIRED if not isinstance(row, dict) or key not in row]
+    if missing:
+        raise BadInput(f"a row lacks {', '.join(missing)}")
+    if not isinstance(row["median_ms"], int | float | None):
+        raise BadInput(f"a row's median_ms is {row['median_ms']!r}, not a number")
+
+
+def _inert(value: Any) -> Any:
+    """Put an apostrophe before text that a spreadsheet would run as a formula."""
+    if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")):
+        return f"'{value}"
+    return value
 
 
 def _plain(value: Any) -> Any:

@@ -77,6 +77,12 @@ def measure(
 
     Sampling lasts about `seconds`, or for exactly `repetitions` calls. Each sample starts on an
     idle GPU and ends when its work does. `batch` defaults to the length of the first input.
+    The result has `median_ms`, `mean_ms`, `p99_ms`, `spread`, `per_second` and the last `output`.
+
+    Example:
+
+        timing = measure(model, x)
+        print(timing.median_ms, timing.per_second)
     """
     if not callable(fn):
         raise BadInput("measure needs something to call: measure(model, x), not measure(model(x)).")

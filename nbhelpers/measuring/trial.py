@@ -5,7 +5,7 @@ import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
@@ -21,23 +21,13 @@ from nbhelpers.measuring.tensors import DTYPES, tensors_in
 from nbhelpers.measuring.timing import Timing, interleave, measure
 
 
-class RowTable(Protocol):
-    """What a trial needs of a `Results`."""
-
-    model: str
-
-    def add(self, row: Row) -> None: ...
-    def row(self, label: str, **where: Any) -> Row: ...
-    def require_live(self) -> None: ...
-
-
 class Trial:
     """Times variants of one function, and checks each against `reference(*inputs)`.
 
     Every variant is checked on `inputs`, with each of them changed in turn, and on `check_inputs`,
     a list of further calls. `score` is a `Metric`, or a function that returns metrics by name.
     `expected` gives the first answer instead of the reference, which may then be None. `tolerance`
-    and `mismatch` are those of `compare`. `fields` go into every row.
+    and `mismatch` are those of `compare`. `fields` go into every row of `results`.
 
     Example:
 
@@ -48,7 +38,7 @@ class Trial:
 
     def __init__(
         self,
-        results: RowTable,
+        results: Any,  # a Results, whose module imports this one
         reference: Callable[..., Any] | None,
         *inputs: Any,
         expected: Any = None,
@@ -91,12 +81,7 @@ class Trial:
         return self._cases[lengths] + self.further
 
     def run(
-        self,
-        label: str,
-        fn: Callable[..., Any],
-        *inputs: Any,
-        strict: bool = True,
-        **options: Any,
+        self, label: str, fn: Callable[..., Any], *inputs: Any, strict: bool = True, **options: Any
     ) -> None:
         """Add the row of `fn(*inputs)`. A wrong one is kept and, if `strict`, raised.
 
@@ -120,7 +105,11 @@ class Trial:
         repetitions: int | None = None,
         **fields: Any,
     ) -> Row:
-        """Return a finished row. Where `fn` wraps a model, `via=(model, *inputs)` names it."""
+        """Time and check `fn(*inputs)`, and return its row without adding it to the results.
+
+        Where `fn` wraps a model, `via=(model, *its_inputs)` names it. `tolerance` replaces the
+        trial's, `seconds` and `repetitions` are those of `measure`, and `fields` go into the row.
+        """
         fields, inputs = self.fields | fields, inputs or self.inputs
         self._tried[label] = fields.get("model", self.results.model), tolerance
         given = copied(inputs)
@@ -255,7 +244,8 @@ class Trial:
         return fields, check.failure
 
     def _reference_scores(self, check: Check, scores: dict[str, Any]) -> dict[str, Any]:
-        reference, inputs = self.reference, check.first.inputs
+        reference: Any = self.reference
+        inputs = check.first.inputs
         if isinstance(self.score, metrics.Metric) and self.score.baseline is not None:
             return {self.score.name: self.score.baseline}
         if reference is None or self.score is None:
@@ -265,11 +255,8 @@ class Trial:
         try:
             # A whole data set would take long on the CPU, where a reference is often kept.
             ours, theirs = ([x.device for x in tensors_in(call)] for call in (inputs, check.inputs))
-            if (
-                isinstance(reference, torch.nn.Module)
-                and ours != theirs
-                and theirs[0].type != "cpu"
-            ):
+            is_module = isinstance(reference, torch.nn.Module)
+            if is_module and ours != theirs and theirs[0].type != "cpu":
                 reference = copy.deepcopy(reference).to(theirs[0])
                 inputs = tuple(x.to(theirs[0]) if torch.is_tensor(x) else x for x in inputs)
             return metrics.scores_of(self.score, reference, copied(inputs))

@@ -1,1 +1,1 @@
-"""The rules that rewrite a model's graph, and the search for those that make it faster."""
+"""Rewrite rules that match on a model's graph."""

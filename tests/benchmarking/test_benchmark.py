@@ -173,8 +173,8 @@ def test_the_users_cudnn_settings_are_left_alone(tmp_path, monkeypatch):
 
 
 def test_the_search_keeps_no_wrong_rule_and_stays_inside_its_limits(monkeypatch):
+    from nbhelpers.tuning.graph import aten
     from nbhelpers.tuning.rules import RULES
-    from nbhelpers.tuning.rules.graph import aten
 
     def drop_dense(graph, node):
         return node.target is aten.linear.default and graph.put(node, nn.Identity(), node.args[0])

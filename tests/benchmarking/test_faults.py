@@ -72,6 +72,21 @@ def test_running_out_of_time_is_said(graph, tmp_path):
     assert (len(fault.nodes) > 30, "Time ran out" in repr(fault)) == (True, True)
 
 
+def test_a_large_error_that_needs_many_nodes_is_not_put_down_to_rounding(tmp_path):
+    def wrong_if_long(path):
+        runner, sign = OrtRunner(path), -1 if len(onnx.load(path).graph.node) > 8 else 1
+        return lambda x: sign * runner(x)
+
+    model, x = nn.Sequential(*[nn.Tanh() for _ in range(9)]).eval(), torch.randn(4, 16)
+    path = export_onnx(model, x, tmp_path / "m.onnx")
+    fault = find_fault(path, x, backend=wrong_if_long, out=tmp_path / "bug.onnx")
+    assert (fault.outcome, len(fault.nodes)) == ("wrong", 9)
+    assert "relative error 2.0e+00" in fault.detail
+    assert fault.detail.endswith(
+        "For a far larger one, suspect how the back end fuses these nodes."
+    )
+
+
 @pytest.mark.builder
 def test_the_node_that_tensorrt_cannot_build_is_found(tmp_path):
     model = Does(lambda m, x, _: torch.linalg.det(m.dense(x).tanh()).abs(), dense=nn.Linear(3, 3))

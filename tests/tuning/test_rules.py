@@ -11,8 +11,8 @@ from torch import nn
 
 from nbhelpers import NbhelpersError, OrtRunner, compare, count, export_onnx, rewrite
 from nbhelpers.runtimes.exporting.calls import Flat
+from nbhelpers.tuning.graph import aten
 from nbhelpers.tuning.rules import INEXACT, RULES, Graph, apply_rules, matching
-from nbhelpers.tuning.rules.graph import aten
 from nbhelpers.vision.rewrites import rewrite_for
 
 Conv, Chain = nn.Conv2d, nn.Sequential

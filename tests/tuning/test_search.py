@@ -4,11 +4,11 @@ import math
 
 import pytest
 
-from nbhelpers.tuning.search import STREAMS, Search, tries_in
+from nbhelpers.benchmarking.tuned import STREAMS, Search, tries_in
+from nbhelpers.benchmarking.variant import Variant
 
 # What each choice multiplies the time by.
 EFFECTS = {"stem": 1.2, "attention": 0.7, "shortcuts": 0.9, "pointwise": 1.5, STREAMS: 0.95}
-USUAL = ["stem", "attention", "shortcuts", "added masks"]
 
 
 @pytest.fixture
@@ -22,16 +22,12 @@ def search(tmp_path):
                 raise MemoryError("out of memory")
             return choice
 
-        found = Search(
-            (),
-            [*EFFECTS, "added masks"],
-            USUAL,
-            build=build,
-            problem=lambda form: "DIFFERS" if set(wrong) & set(form) else None,
-            race=lambda *forms: [math.prod(EFFECTS[name] for name in form) for form in forms],
-            effective=lambda names: tuple(name for name in names if name != "added masks"),
-        )
-        cached = found.run(tries, tmp_path / "decision.json", "a model")
+        found = Search(None, None, Variant("tensorrt", "fp16"), seconds=0, exact=False)
+        found.best, found._build = (), build
+        found._problem = lambda form: "DIFFERS" if set(wrong) & set(form) else None
+        found._race = lambda *forms: [math.prod(EFFECTS[name] for name in form) for form in forms]
+        found._effective = lambda names: tuple(name for name in names if name != "added masks")
+        cached = found.choose([*EFFECTS, "added masks"], tries, tmp_path / "decision.json")
         return found, {step["step"]: step["outcome"] for step in found.steps}, built, cached
 
     return run

@@ -48,7 +48,8 @@ class Plan:
     def _problem(self) -> str | None:
         data = self.data
         length, library = libraries.read_plan_header(data) or (None, None)
-        length, library = length or self.metadata.get("bytes"), library or self.library
+        length = length or self.metadata.get("bytes")
+        library = library or self.metadata.get("tensorrt")
         if not data:
             return "is empty"
         if data[1:4] != b"trt":  # every edition starts with a letter and these three
@@ -61,10 +62,6 @@ class Plan:
         if self.metadata.get("sha256") not in (None, hashlib.sha256(data).hexdigest()):
             return "is damaged, or was replaced: it does not match the .json file beside it"
         return None
-
-    @property
-    def library(self) -> str | None:
-        return self.metadata.get("tensorrt")
 
     @property
     def precision(self) -> str | None:

@@ -126,7 +126,8 @@ class Pair:
         for place, found in enumerate(_compare(_run(self.after, call), expected)):
             if found or found.error < self.allowed.get(place, 0):
                 continue
-            name = f"output {dict(enumerate(self.names)).get(place) or place!r}"
+            named = place < len(self.names) and self.names[place]
+            name = f"output {named or place!r}"
             if not _compare(_run(self.before, call), expected)[place]:
                 self.random.append(name)
                 self.allowed[place] = math.inf

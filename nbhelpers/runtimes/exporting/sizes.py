@@ -59,7 +59,8 @@ def suspects(program: Any, inputs: ModelInputs) -> dict[Axis, set[int]]:
         bounds = known.var_to_range[symbol]
         sizes = [int(edge) for edge in (bounds.lower - 1, bounds.upper + 1) if low <= edge <= high]
         others = {key: value for key, value in known.backed_var_to_val.items() if key != symbol}
-        tried = sorted({*range(low, high, 1 + (high - low) // 32 | 1), high})
+        step = (1 + (high - low) // 32) | 1  # made odd, to meet both odd and even sizes
+        tried = [*range(low, high, step), high]
         for guard in {guard.expr for guard in known.guards if symbol in guard.expr.free_symbols}:
             with suppress(ArithmeticError, TypeError, AssertionError):  # not defined at a size
                 rule = guard.xreplace(others)

@@ -18,6 +18,7 @@ from nbhelpers.runtimes.running.trt_runner import TrtRunner
 def layer_table(runner: TrtRunner, *inputs: Any) -> pd.DataFrame:
     """Profile `runner` on these inputs. Each row is a layer after fusion, in the order they run.
 
+    The columns are `layer`, `type`, `output`, `format`, `onnx_nodes`, `ms` and its `share`.
     The profiler waits after every layer, so the times add up to more than one plain call.
     """
     trt = libraries.import_tensorrt()

@@ -1,8 +1,7 @@
 """A model as a plain graph of operators, on which rules can match whatever library it came from."""
 
-import copy
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import sympy
@@ -53,25 +52,13 @@ class Graph:
             for node in self.nodes:
                 if node.target is aten.conv2d.default and is_image_batch(node):
                     self._make_conv(node)
-        self._drop_unused()
-        self.module.recompile()
+        self.module.graph.eliminate_dead_code()
+        # A new GraphModule takes from the old one only what the graph uses.
+        self.module = fx.GraphModule(self.module, self.module.graph)
 
     @property
     def nodes(self) -> list[Any]:
         return list(self.module.graph.nodes)
-
-    def rewritten(self, rules: Mapping[str, Rule]) -> tuple[Any, list[str]]:
-        """Return a new module, which shares the weights, and the rules that changed something."""
-        graph, applied = copy.copy(self), []
-        graph.module = fx.GraphModule(self.module, copy.deepcopy(self.module.graph))
-        for name, rule in rules.items():
-            with torch.no_grad():
-                changes = [rule(graph, node) for node in graph.nodes]
-            if any(changes):
-                applied.append(name)
-                graph._drop_unused()
-        graph.module.recompile()
-        return graph.module.eval(), applied
 
     def constant(self, value: Any) -> Any:
         """Return the tensor that a node holds; None if it depends on the inputs."""
@@ -87,13 +74,6 @@ class Graph:
         """Make `node` compute `module(*inputs)` instead."""
         node.op, node.target, node.args, node.kwargs = "call_module", self._hold(module), inputs, {}
         return True
-
-    def _drop_unused(self) -> None:
-        self.module.graph.eliminate_dead_code()
-        used = {node.target for node in self.nodes}
-        for name in (*self.module._modules, *self.module._parameters, *self.module._buffers):
-            if name not in used:
-                delattr(self.module, name)
 
     def _hold(self, value: Any) -> str:
         """Keep a tensor or a layer in the module, and return its name there."""
@@ -206,9 +186,7 @@ def is_image_batch(node: Any) -> bool:
 
 def _describe(node: fx.Node, value: Any) -> None:
     if torch.is_tensor(value):
-        sizes = [
-            n.node.expr if isinstance(n, torch.SymInt) else sympy.Integer(n) for n in value.shape
-        ]
+        sizes = map(sympy.sympify, value.shape)
         node.meta["shape"] = tuple(int(n) if n.is_number else n for n in sizes)
         node.meta["dtype"] = value.dtype
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from nbhelpers.tuning.rules.graph import Graph, arguments, aten, shape
+from nbhelpers.tuning.graph import Graph, arguments, aten, shape
 
 Axes = dict[int, int]  # which axis of each argument, by position, becomes the one that is cut
 _HEAVY = (aten.linear.default, aten.matmul.default, aten.scaled_dot_product_attention.default)

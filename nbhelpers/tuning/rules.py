@@ -1,18 +1,22 @@
 """Rewrites that match on a model's graph. Whether one is faster, only a measurement can say."""
 
+import copy
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
+from torch import fx
 
 from nbhelpers.errors import BadInput, NbhelpersError
 from nbhelpers.runtimes.advice import explain
 from nbhelpers.runtimes.exporting.calls import Inputs
 from nbhelpers.runtimes.inputs import Shapes
-from nbhelpers.tuning.rules import attention, gates, layouts, products, unread
-from nbhelpers.tuning.rules.graph import Graph, Rule
+from nbhelpers.tuning import attention, gates, layouts, products, unread
+from nbhelpers.tuning.graph import Graph, Rule
+from nbhelpers.vision.rewrites.splits import SplitChannels, SplitRows, SplitTaps
 
 # In the order in which they are applied.
 RULES: dict[str, Rule] = {
@@ -29,24 +33,27 @@ RULES: dict[str, Rule] = {
     "whole input": products.whole_input,
     "pools": layouts.pools,
     "depthwise": products.depthwise,
-    "split rows": layouts.split_rows,
-    "split channels": layouts.split_channels,
-    "split taps": layouts.split_taps,
+    "split rows": partial(layouts.split, form=SplitRows, size=3, least=128),
+    "split channels": partial(layouts.split, form=SplitChannels, size=1, least=1024),
+    "split taps": partial(layouts.split, form=SplitTaps, size=3, least=256),
     "pointwise": products.pointwise,
 }
 INEXACT = ("tanh GELU", "tanh SiLU", "added masks")
 
 
 def rewrite(
-    model: torch.nn.Module,
-    inputs: Inputs,
-    rules: Sequence[str],
-    shapes: Shapes | None = None,
+    model: torch.nn.Module, inputs: Inputs, rules: Sequence[str], shapes: Shapes | None = None
 ) -> torch.nn.Module:
-    """Return `model` with these rules applied, as a module that takes its tensors by position.
+    """Return a rewritten copy of `model`, as a module that takes its tensors by position.
 
-    It serves the example's shapes, or those of `shapes`. Cast the model first, not the result.
-    A rule that would change the answers is left out, with a warning.
+    `inputs` and `shapes` are as for `export_onnx`, and the copy serves only those shapes. `rules`
+    are names from the manual's table, or a tuned row's `rules`. One that would change the answers
+    is left out, with a warning. Cast the model first, not the result.
+
+    Example:
+
+        rewritten = rewrite(model, x, ["patches", "unread"])
+        export_onnx(rewritten, x, "model.onnx")
     """
     if unknown := [name for name in rules if name not in RULES]:
         raise BadInput(f"There is no rule {unknown[0]!r}. The rules are: {', '.join(RULES)}.")
@@ -72,9 +79,17 @@ def rewrite(
     return module
 
 
+@torch.no_grad()
 def apply_rules(graph: Graph, names: Sequence[str]) -> tuple[Any, list[str]]:
-    """Return an unchecked module with these rules applied, and those that changed something."""
-    return graph.rewritten({name: rule for name, rule in RULES.items() if name in names})
+    """Return an unchecked module that shares the weights, and the rules that changed something."""
+    graph, applied = copy.copy(graph), []
+    graph.module = fx.GraphModule(graph.module, copy.deepcopy(graph.module.graph))
+    for name in (name for name in RULES if name in names):
+        changes = [RULES[name](graph, node) for node in graph.nodes]
+        if any(changes):
+            applied.append(name)
+            graph.module.graph.eliminate_dead_code()
+    return fx.GraphModule(graph.module, graph.module.graph).eval(), applied
 
 
 def matching(graph: Graph) -> list[str]:

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from nbhelpers.speech.banded_conv import BandedConv
-from nbhelpers.tuning.rules.graph import Graph, Step, arguments, aten, is_fixed, shape
+from nbhelpers.tuning.graph import Graph, Step, arguments, aten, is_fixed, shape
 from nbhelpers.vision.rewrites.convs import is_plain
 
 PIECE = 64  # frames

@@ -6,18 +6,10 @@ from typing import Any
 
 import torch
 
-from nbhelpers.tuning.rules.graph import (
-    Graph,
-    Step,
-    arguments,
-    aten,
-    is_fixed,
-    is_image_batch,
-    shape,
-)
+from nbhelpers.tuning.graph import Graph, Step, arguments, aten, is_fixed, is_image_batch, shape
 from nbhelpers.vision.rewrites.convs import conv_with, is_plain
 from nbhelpers.vision.rewrites.shortcuts import MergedConvs
-from nbhelpers.vision.rewrites.splits import CHANNEL_PARTS, SplitChannels, SplitRows, SplitTaps
+from nbhelpers.vision.rewrites.splits import CHANNEL_PARTS
 from nbhelpers.vision.rewrites.stems import PooledStem, SideBySideConv, SpaceToDepthConv
 
 GROUP_WIDTH = 32  # channels; narrower groups miss the tensor cores, and wider ones waste them
@@ -84,22 +76,8 @@ def pools(graph: Graph, node: Any) -> bool:
     return graph.put(node, step, x)
 
 
-def split_rows(graph: Graph, node: Any) -> bool:
-    """On few pixels, split each wide 3x3 convolution's long sums by rows."""
-    return _split(graph, node, SplitRows, 3, 128)
-
-
-def split_taps(graph: Graph, node: Any) -> bool:
-    """On few pixels, split each wide 3x3 convolution's long sums by taps."""
-    return _split(graph, node, SplitTaps, 3, 256)
-
-
-def split_channels(graph: Graph, node: Any) -> bool:
-    """On few pixels, split each wide 1x1 convolution's long sums by channels."""
-    return _split(graph, node, SplitChannels, 1, 1024)
-
-
-def _split(graph: Graph, node: Any, form: Any, size: int, least: int) -> bool:
+def split(graph: Graph, node: Any, form: Any, size: int, least: int) -> bool:
+    """On few pixels, split the long sums of kernels of this `size`, from `least` channels up."""
     called = node.op == "call_module" and getattr(graph.module, node.target)
     conv = called.conv if isinstance(called, MergedConvs) else graph.conv(node)
     if not is_plain(conv, size) or conv.in_channels < least or conv.in_channels % CHANNEL_PARTS:
