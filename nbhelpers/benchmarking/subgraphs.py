@@ -65,7 +65,8 @@ class Cutter:
         kept, needed, inside = list[Any](), set(outputs), set(part)
         for place, node in reversed(list(enumerate(self._all))):
             wanted = needed.intersection(node.output)
-            if wanted and (place in inside or wanted - self._live):  # or it prepares a constant
+            makes_a_constant = wanted - self._live
+            if makes_a_constant or (wanted and place in inside):
                 kept.insert(0, node)
                 needed.update(_reads(node))
         weights = [tensor for tensor in self.model.graph.initializer if tensor.name in needed]

@@ -13,7 +13,7 @@ from nbhelpers.errors import BadInput, WrongAnswer
 from nbhelpers.measuring.distance import Verdict, judge
 from nbhelpers.measuring.tensors import tensors_in
 
-COMPARED = (torch.Tensor, str, bytes)
+COMPARED = (torch.Tensor, str, bytes)  # the outputs that an engine or a pipeline can return
 MAX_DEPTH = 20  # of objects inside objects, which may hold themselves
 
 

@@ -74,8 +74,8 @@ def test_running_out_of_time_is_said(graph, tmp_path):
 
 def test_a_large_error_that_needs_many_nodes_is_not_put_down_to_rounding(tmp_path):
     def wrong_if_long(path):
-        runner, sign = OrtRunner(path), -1 if len(onnx.load(path).graph.node) > 8 else 1
-        return lambda x: sign * runner(x)
+        runner, is_long = OrtRunner(path), len(onnx.load(path).graph.node) > 8
+        return (lambda x: -runner(x)) if is_long else runner
 
     model, x = nn.Sequential(*[nn.Tanh() for _ in range(9)]).eval(), torch.randn(4, 16)
     path = export_onnx(model, x, tmp_path / "m.onnx")
