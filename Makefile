@@ -7,9 +7,9 @@ PYTHON ?= $(firstword $(foreach name,python3 python3.13 python3.12 python3.11,\
 NOTEBOOKS ?= notebooks
 COURSE = $(NOTEBOOKS)/..
 
-EXTRAS_rtx := rtx,speech,serve,dev
-EXTRAS_standard := standard,speech,serve,dev
-EXTRAS_none := speech,serve,dev
+EXTRAS_rtx := rtx,quantize,speech,serve,dev
+EXTRAS_standard := standard,quantize,speech,serve,dev
+EXTRAS_none := quantize,speech,serve,dev
 ifeq ($(EXTRAS_$(TENSORRT)),)
 $(error TENSORRT is "$(TENSORRT)": use rtx, standard or none)
 endif
