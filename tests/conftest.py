@@ -1,4 +1,5 @@
 import os
+import shlex
 from functools import cache
 from pathlib import Path
 
@@ -8,6 +9,8 @@ import pytest
 import torch
 from hypothesis import settings
 from onnx import TensorProto, helper, numpy_helper
+
+from nbhelpers.cli.main import main
 
 settings.register_profile("seeded", derandomize=True, max_examples=30, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -28,6 +31,13 @@ def translations_are_read_once():
         library = _registration.onnxscript_apis
         patch.setattr(library, "get_torchlib_ops", cache(library.get_torchlib_ops))
         yield
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    """Run a command in an empty folder; return its exit status and all that it printed."""
+    monkeypatch.chdir(tmp_path)
+    return lambda line: (main(shlex.split(line)), "".join(capsys.readouterr()))
 
 
 @pytest.fixture

@@ -30,7 +30,7 @@ from nbhelpers.runtimes.advice import explain
 from nbhelpers.runtimes.exporting.calls import Inputs
 from nbhelpers.runtimes.inputs import Shapes
 from nbhelpers.shipping.contents import describe_source
-from nbhelpers.shipping.folder import require_replaceable
+from nbhelpers.shipping.folder import require_replaceable, require_unread
 from nbhelpers.shipping.keep import Candidate
 
 # The best of each of these groups is always timed again in turns, however slow it was.
@@ -87,6 +87,8 @@ def benchmark(
 
     with tempfile.TemporaryDirectory() as scratch, _cudnn_benchmarking():
         subject = subject_of(model, inputs, shapes, device, Path(scratch), reference, keep_fp32)
+        if folder and subject.file:
+            require_unread(folder, [subject.file])
         variants = list(dict.fromkeys(subject.variants(backends, precision)))
         settings = {"score": score, "tolerance": tolerance, "mismatch": mismatch}
         trial = subject.trial(results, check_inputs, model=name or subject.name, **settings)

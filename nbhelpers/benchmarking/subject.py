@@ -14,7 +14,7 @@ import torch
 from nbhelpers.benchmarking.variant import Variant
 from nbhelpers.errors import BadInput
 from nbhelpers.measuring.agreement import compare
-from nbhelpers.measuring.cases import Call
+from nbhelpers.measuring.cases import Call, copied
 from nbhelpers.measuring.results import Results
 from nbhelpers.measuring.trial import Trial
 from nbhelpers.runtimes.advice import explain
@@ -45,6 +45,7 @@ class Subject(ABC):
     scratch: Path
     file: Path | None = field(default=None, kw_only=True)  # the user's
     unchecked: str = field(default="", kw_only=True)  # why its first variant proves nothing
+    caveats: list[str] = field(default_factory=list, init=False)  # for a saved folder
     _made: dict[Any, Any] = field(default_factory=dict, init=False)
 
     @abstractmethod
@@ -73,9 +74,10 @@ class Subject(ABC):
     @abstractmethod
     def _write_onnx(self, path: Path, precision: str, rules: Sequence[str]) -> Path: ...
 
-    def onnx(self, precision: str, rules: Sequence[str] = (), name: str = "model.onnx") -> Path:
+    def onnx(self, precision: str, rules: Sequence[str] = (), name: str = "") -> Path:
         """Return the model as an ONNX file, in this precision and with these rules."""
         if (key := (precision, *rules)) not in self._made:
+            name = name or (self.file.name if self.file else "model.onnx")
             path = Path(tempfile.mkdtemp(dir=self.scratch), name)
             self._made[key] = self._write_onnx(path, precision, rules)
         return self._made[key]
@@ -93,29 +95,35 @@ class Subject(ABC):
             settings |= {"batch": batch, "params": params, "macs": macs and macs // batch}
             trial = Trial(results, fn, *call, expected=expected, **settings)
             trial.input_names, trial.caveat = list(self.inputs.examples), caveat
-            trial.cases()
+            first = trial.cases()[0].expected
         except Exception as error:  # the user's own code, which may raise anything
             shapes = {name: tuple(x.shape) for name, x in self.inputs.examples.items()}
-            raise BadInput(
-                f"The model does not run on inputs {shapes}. {explain(error)}"
-            ) from error
+            cause = explain(error)
+            raise BadInput(f"The model does not run on inputs {shapes}. {cause}") from error
+        if expected is None and not trial.score:
+            _refuse_if_random(trial, first)
         for number, given in enumerate(check_inputs, 1):
             call = self._admit(given, name := f"check input {number}")
             try:
                 trial.also(name, call)
             except Exception as error:
                 raise BadInput(f"The model does not run on {name}. {explain(error)}") from error
-        self.inputs = replace(self.inputs, multiples=sizes.multiples(fn, self.inputs_for("fp32")))
-        across = self.inputs_for("fp32").across_the_range()
-        if left_out := [name for name, call in across if not _add(trial, name, call)]:
-            trial.caveat += f"; NOT at {', '.join(left_out)}, where the reference fails"
+        taken = sizes.multiples(fn, self.inputs_for("fp32"))
+        self.inputs = replace(self.inputs, multiples=taken)
+        across = dict(self.inputs_for("fp32").across_the_range())
+        left_out = [name for name, call in across.items() if not _add(trial, name, call)]
+        if failed := ", ".join(left_out):
+            trial.caveat += f"; NOT at {failed}, where the reference fails"
+            tried = f"The sizes that were tried: {', '.join(across)}."
+            self.caveats.append(f"{tried} Checked NOT at {failed}, where the reference fails.")
         return trial
 
     def keeper(self, trial: Trial, folder: Path, source: dict[str, Any]) -> Keeper:
         names = self.reference.outputs
         numbered = ["output"] if len(names) == 1 else [f"output_{n}" for n in range(len(names))]
         outputs = [name or number for name, number in zip(names, numbered, strict=True)]
-        return Keeper(trial, outputs, folder, source, self.unchecked)
+        outputs = [f"{name}_{n}" if name in outputs[:n] else name for n, name in enumerate(outputs)]
+        return Keeper(trial, outputs, folder, source, self.unchecked, self.caveats)
 
     def _admit(self, given: Any, name: str) -> Call:
         """Return the tensors of a further call, in the order and the types of the first."""
@@ -125,6 +133,17 @@ class Subject(ABC):
             return tuple(admit_all(specs, (), tensors, torch.device(self.device)))
         except BadInput as error:
             raise BadInput(f"{name} does not fit the inputs and `shapes`. {error}") from None
+
+
+@torch.no_grad()
+def _refuse_if_random(trial: Trial, first: Any) -> None:
+    assert trial.reference
+    again = compare(trial.reference(*copied(trial.inputs)), first, trial.tolerance)
+    if not again and again.broken != "finite":
+        raise BadInput(
+            "The model is random: two calls on the same inputs differ, so no answer can be "
+            "checked. Make its noise an input, set the noise's scale to 0, or judge by score=."
+        )
 
 
 def _add(trial: Trial, name: str, call: Call) -> bool:

@@ -15,10 +15,11 @@ from nbhelpers.errors import BadInput
 from nbhelpers.measuring.complexity import count
 from nbhelpers.measuring.distance import limit_for
 from nbhelpers.measuring.tensors import DTYPES, tensors_in
+from nbhelpers.runtimes import plain_onnx
 from nbhelpers.runtimes.baselines import cast
 from nbhelpers.runtimes.exporting import calls, tracing
 from nbhelpers.runtimes.exporting.export import export_onnx
-from nbhelpers.runtimes.exporting.quantize import onnx_to_fp16
+from nbhelpers.runtimes.exporting.half import onnx_to_fp16
 from nbhelpers.runtimes.inputs import ModelInputs, Shapes, as_ranges
 from nbhelpers.runtimes.onnx_file import OnnxFile
 from nbhelpers.runtimes.running.ort_runner import OrtRunner
@@ -54,7 +55,8 @@ def subject_of(
         raise BadInput(f"The model must be an nn.Module or an ONNX file, not {type(model)}.")
     file = OnnxFile(model)
     tensors = calls.in_order(given, [v.name for v in file.inputs], f"{file.path.name} takes")
-    fixed = {name: [list(x.shape)] * 3 for name, x in tensors.items()}
+    open_inputs = [spec.name for spec in file.specs if spec.low != spec.high]
+    fixed = {name: [list(tensors[name].shape)] * 3 for name in open_inputs}
     place = described(tensors, fixed | ranges), device, scratch
     facts: Any = {"file": file.path, "unchecked": OWN_REFERENCE if reference is None else ""}
     by_keyword = isinstance(given, Mapping)
@@ -174,7 +176,7 @@ class FileSubject(Subject):
         facts = names, *self.model.count([x.shape for x in self.inputs.call])
         if callable(given):
             is_module = isinstance(given, torch.nn.Module)
-            return Reference(self._called_like_the_file(given) if is_module else given, *facts)
+            return Reference(self._like_the_file(given, names) if is_module else given, *facts)
         runner, against = OrtRunner(self.model.path), "against ONNX Runtime on the CPU"
         if given is None:
             return Reference(runner, *facts, caveat=f", {against}")
@@ -182,8 +184,8 @@ class FileSubject(Subject):
             given = [given[name] for name in names]
         return Reference(runner, *facts, tensors_in(given), f"; all but the first {against}")
 
-    def _called_like_the_file(self, module: torch.nn.Module) -> calls.Flat:
-        """Return an FP32 copy of a module that takes the file's inputs, in the file's order."""
+    def _like_the_file(self, module: torch.nn.Module, outputs: list[str]) -> torch.nn.Module:
+        """Return an FP32 copy of a module that takes the file's inputs, and gives its outputs."""
         examples, parameters = self.inputs.examples, inspect.signature(module.forward).parameters
         takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
         by_name = examples.keys() <= parameters.keys() or (self.by_keyword and takes_any)
@@ -193,9 +195,15 @@ class FileSubject(Subject):
         flat.register_forward_pre_hook(
             lambda _, call: tuple(x.float() if x.is_floating_point() else x for x in call)
         )
+
+        def only_the_files(_: Any, call: Any, result: Any) -> Any:
+            named = dict(calls.named_outputs(result))
+            return [named[name] for name in outputs] if named.keys() >= set(outputs) else result
+
+        module.register_forward_hook(only_the_files)
         return flat
 
     def _write_onnx(self, path: Path, precision: str, rules: Sequence[str]) -> Path:
         if precision == self.model.precision:
-            return self.model.path
+            return plain_onnx.write(plain_onnx.read_plain(self.model), path)
         return onnx_to_fp16(self.model.path, path, self.keep_fp32)

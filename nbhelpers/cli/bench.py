@@ -12,7 +12,7 @@ from nbhelpers import machine
 from nbhelpers.benchmarking.run import benchmark, recommend
 from nbhelpers.cli import model_flags
 from nbhelpers.cli.bench_flags import fault_command
-from nbhelpers.cli.bench_models import choose, made_from
+from nbhelpers.cli.bench_models import choose, files_read, made_from
 from nbhelpers.cli.chosen import Chosen
 from nbhelpers.display.reports import report
 from nbhelpers.display.tables import caveat, table
@@ -25,7 +25,7 @@ from nbhelpers.runtimes.exporting.calls import Flat, name_inputs
 from nbhelpers.runtimes.onnx_file import OnnxFile
 from nbhelpers.runtimes.running.ort_runner import has_provider
 from nbhelpers.shipping.contents import source_in_words
-from nbhelpers.shipping.folder import RESERVED, require_replaceable
+from nbhelpers.shipping.folder import RESERVED, require_replaceable, require_unread
 from nbhelpers.vision import zoo
 from nbhelpers.vision.imagenet import ImageNetFolder
 
@@ -136,6 +136,7 @@ def _check_outputs(args: argparse.Namespace, folders: list[Path]) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
     for folder in folders:
         require_replaceable(folder)
+        require_unread(folder, files_read(args))
 
 
 def _print_modules(chosen: Chosen, batch: int | None) -> None:

@@ -13,14 +13,15 @@ import torch
 
 from nbhelpers.cli import model_flags
 from nbhelpers.cli.bench_flags import BLOCK_SIZES
-from nbhelpers.cli.chosen import Chosen, at_batch, random_inputs, random_tensor, require_room
+from nbhelpers.cli.chosen import Chosen, at_batch, random_inputs, require_room
+from nbhelpers.cli.onnx_models import from_onnx
 from nbhelpers.errors import BadInput, brief
 from nbhelpers.measuring.cases import resized
 from nbhelpers.measuring.tensors import tensors_in
 from nbhelpers.paths import existing_file
 from nbhelpers.progress import quietly
 from nbhelpers.runtimes.exporting import calls, tracing
-from nbhelpers.runtimes.inputs import Shapes, as_ranges, follow
+from nbhelpers.runtimes.inputs import follow
 from nbhelpers.runtimes.onnx_file import OnnxFile
 from nbhelpers.runtimes.running.ort_runner import OrtRunner
 from nbhelpers.shipping.contents import Facts, describe_source
@@ -33,7 +34,7 @@ def choose(args: argparse.Namespace) -> Chosen:
     torch.manual_seed(0)
     side, kind = args.image_size or 224, model_flags.kind(args)
     require_room([3, side, side])
-    chosen = _onnx(args, side) if kind == "onnx" else _module(args, side)
+    chosen = from_onnx(args) if kind == "onnx" else _module(args, side)
     chosen.ranges, chosen.batch_range = chosen.ranges or dict(args.range or ()), args.batch_range
     if args.inputs:
         first, *chosen.further = (_read_call(file, "inputs file") for file in args.inputs)
@@ -59,7 +60,16 @@ def made_from(chosen: Chosen, args: argparse.Namespace) -> Facts:
     if model_flags.kind(args) == "pt2":
         file = model_flags.path(args.model)
     source = describe_source(chosen.name, file, args.command_line)
-    return source | {"description": chosen.source}
+    tokenizer = {"tokenizer": str(chosen.tokenizer)} if chosen.tokenizer else {}
+    return source | {"description": chosen.source} | tokenizer
+
+
+def files_read(args: argparse.Namespace) -> list[Path]:
+    """List the files that the flags name, with the weights of each ONNX file among them."""
+    named = [getattr(args, "file", None), args.onnx_model, args.model, args.weights, args.reference]
+    files = [model_flags.path(name) for name in (*named, *(args.inputs or ())) if name]
+    graphs = [OnnxFile(file) for file in files if model_flags.kind_of(file.name) == "onnx"]
+    return files + [weights for graph in graphs for weights in graph.weight_files]
 
 
 def _module(args: argparse.Namespace, side: int) -> Chosen:
@@ -69,9 +79,8 @@ def _module(args: argparse.Namespace, side: int) -> Chosen:
     if kind == "hub":
         from nbhelpers.cli.hub_models import from_hub  # Transformers takes seconds to import
 
-        chosen = from_hub(args, side)
-    else:
-        chosen = _program(args, side) if kind == "pt2" else _factory(args, side)
+        return from_hub(args, side)
+    chosen = _program(args, side) if kind == "pt2" else _factory(args, side)
     if args.weights:
         chosen.source += f", {load_weights(chosen.model, args.weights)}"
     return chosen
@@ -91,6 +100,8 @@ def _add_reference(chosen: Chosen, args: argparse.Namespace) -> None:
     kind, make = model_flags.kind_of(args.reference), chosen.inputs
     if kind in ("outputs", "onnx"):
         file = model_flags.path(args.reference)
+        if kind == "onnx" and OnnxFile(file).fingerprint() == OnnxFile(chosen.model).fingerprint():
+            return  # it is its own reference, as if none had been given
         chosen.reference = OrtRunner(file) if kind == "onnx" else _read_call(file, "outputs file")
         chosen.source += f", against {file}"
         return
@@ -99,6 +110,7 @@ def _add_reference(chosen: Chosen, args: argparse.Namespace) -> None:
     original = _module(argparse.Namespace(**flags), first.shape[-1] if first.ndim == 4 else 224)
     chosen.reference, chosen.transform = original.model, original.transform
     chosen.source += f", against {original.source}"
+    chosen.tokenizer = original.tokenizer
 
     def inputs(batch: int | None) -> dict[str, torch.Tensor]:
         made = chosen.named(make(batch))
@@ -165,45 +177,3 @@ def _program(args: argparse.Namespace, side: int) -> Chosen:
         return random_inputs(args, batch, side) if stated else at_batch(example, batch)
 
     return Chosen(path.name, str(path), model, inputs)
-
-
-def _onnx(args: argparse.Namespace, side: int) -> Chosen:
-    file = OnnxFile(args.onnx_model or args.model or args.file)
-    ranges = dict(args.range or ()) or _stored_ranges(args, file)
-    specs = file.specs
-    stated = args.input_shape or [(None, None)] * len(specs)
-    if len(stated) != len(specs):
-        raise BadInput(f"Give --input-shape once for each of {[spec.name for spec in specs]}.")
-
-    def inputs(batch: int | None) -> list[torch.Tensor]:
-        tensors = []
-        for spec, (rest, _) in zip(specs, stated, strict=True):
-            if rest is None and args.image_size and len(spec.low) == 4:
-                rest = [spec.low[1], side, side]
-            if rest is None and spec.name not in ranges and spec.low[1:] != spec.high[1:]:
-                raise BadInput(
-                    f"Input {spec.name!r} has shape {spec.allowed}: give --input-shape or --range."
-                )
-            usual = ranges[spec.name][1] if spec.name in ranges else spec.low
-            shape = [batch or usual[0], *(rest or usual[1:])] if spec.low else []
-            tensors.append(spec.admit(random_tensor(shape, spec.dtype), torch.device("cpu")))
-        return tensors
-
-    source = f"{file.path}, {file.precision}"
-    return Chosen(file.path.name, source, file.path, inputs, ranges=ranges)
-
-
-def _stored_ranges(args: argparse.Namespace, file: OnnxFile) -> Shapes:
-    """Return the ranges that `export` left in the file, but for the sizes that flags state."""
-    ranges, asked = as_ranges(file.shapes), model_flags.batches(args)
-    batches = args.batch_range or (args.batch_size and [min(asked), asked[0], max(asked)])
-    stated = dict(zip((v.name for v in file.inputs), args.input_shape or (), strict=False))
-    for name, shapes in ranges.items():
-        for place, shape in enumerate(filter(None, shapes)):
-            if batches:
-                shape[0] = batches[place]
-            if name in stated:
-                shape[1:] = stated[name][0]
-            if args.image_size and len(shape) == 4:
-                shape[2:] = args.image_size, args.image_size
-    return ranges

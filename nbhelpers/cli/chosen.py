@@ -34,6 +34,8 @@ class Chosen:
     further: list[Any] = field(default_factory=list)
     ranges: Shapes = field(default_factory=dict)
     batch_range: list[int] | None = None
+    tokenizer: Path | None = None
+    open_batch: list[str] | None = None  # the inputs whose first axis may vary; None is all
     reference: Any = None  # of an ONNX file: something to call, or the outputs that it must give
 
     def named(self, inputs: Any) -> dict[str, torch.Tensor]:
@@ -45,16 +47,17 @@ class Chosen:
         found = dict(self.ranges)
         if self.batch_range:
             for name, x in self.named(inputs).items():
-                if x.ndim and name not in found:
+                if x.ndim and name not in found and name in (self.open_batch or [name]):
                     found[name] = [[batch, *x.shape[1:]] for batch in self.batch_range]
         for *_, largest in found.values():
             require_room(list(largest))
         return found
 
     def further_calls(self, inputs: Any) -> list[Any]:
-        """Return the other files' calls, cut or repeated to the batch of `inputs`."""
+        """Return the other files' calls. If there are no ranges, they must take the one batch."""
         first = tensors_in(inputs)[0]
-        return [at_batch(call, len(first) if first.ndim else None) for call in self.further]
+        fixed = first.ndim and not (self.ranges or self.batch_range)
+        return [at_batch(call, len(first) if fixed else None) for call in self.further]
 
     def reference_at(self, batch: int | None) -> Any:
         return self.reference if callable(self.reference) else at_batch(self.reference, batch)

@@ -15,7 +15,7 @@ from nbhelpers.benchmarking.subject import Subject
 from nbhelpers.benchmarking.subjects import subject_of
 from nbhelpers.benchmarking.variant import Variant
 from nbhelpers.cli import model_flags
-from nbhelpers.cli.bench_models import choose, made_from
+from nbhelpers.cli.bench_models import choose, files_read, made_from
 from nbhelpers.cli.chosen import Chosen
 from nbhelpers.errors import BadInput, BuildFailed, NbhelpersError, WrongAnswer
 from nbhelpers.measuring.cases import Call, like
@@ -29,7 +29,7 @@ from nbhelpers.runtimes.running.ort_runner import OrtRunner
 from nbhelpers.runtimes.running.self_test import why_missing
 from nbhelpers.runtimes.running.trt_runner import TrtRunner
 from nbhelpers.shipping.contents import write_plan
-from nbhelpers.shipping.folder import RESERVED, require_replaceable
+from nbhelpers.shipping.folder import RESERVED, require_replaceable, require_unread
 from nbhelpers.shipping.keep import Candidate
 from nbhelpers.tuning.rules import RULES
 
@@ -69,6 +69,7 @@ class _Job:
 
     def check(self, runner: OrtRunner | TrtRunner) -> None:
         """Raise an error unless the runner agrees with the reference."""
+        print(f"Checking it on {runner.what_ran()}", flush=True)
         try:
             self.outcome = outcome = self.judge(runner)
         except BadInput as error:
@@ -79,7 +80,7 @@ class _Job:
         if outcome["reason"]:
             raise WrongAnswer(f"Nothing was written. {runner.what_ran()}: {outcome['reason']}")
         size = "" if outcome["error"] is None else f", with error {outcome['error']:.1e}"
-        print(f"Ran {runner.what_ran()}{size}. Checked on {outcome['checked']}.")
+        print(f"It agrees{size}. Checked on {outcome['checked']}. {self.subject.unchecked}")
 
     def check_onnx(self, must_load: bool) -> None:
         try:
@@ -89,10 +90,7 @@ class _Job:
                 raise
             print(f"NOT CHECKED. {error}")
             return
-        if self.subject.unchecked and self.path == self.subject.file:
-            print(f"{self.subject.unchecked}.")
-        else:
-            self.check(runner)
+        self.check(runner)
 
 
 def export(args: argparse.Namespace) -> int:
@@ -109,6 +107,7 @@ def export(args: argparse.Namespace) -> int:
 def build(args: argparse.Namespace) -> int:
     if args.save:
         require_replaceable(args.save)
+        require_unread(args.save, files_read(args))
         if args.out and args.out.resolve() in [(args.save / name).resolve() for name in RESERVED]:
             raise BadInput(f"--save writes {args.out} itself. Leave --out out.")
     with _job(args) as job:
@@ -119,6 +118,7 @@ def build(args: argparse.Namespace) -> int:
                     f"Input {spec.name!r} has the dynamic shape {spec.allowed}. Give its sizes, "
                     "such as --batch-range 1,8,32, or --range for other axes too."
                 )
+        print("Building the engine", flush=True)
         plan = job.build()
         if reason := why_missing("gpu"):
             if args.save or args.reference:
@@ -179,9 +179,8 @@ def _job(args: argparse.Namespace) -> Iterator[_Job]:
     if args.out:
         if args.out.is_dir() or is_stream(args.out):
             raise BadInput(f"{args.out} is a folder or a stream; give a file name.")
-        read = [args.file, args.onnx_model, args.model, args.weights, args.reference]
-        read += args.inputs or ()
-        if args.out.resolve() in (Path(path).expanduser().resolve() for path in read if path):
+        written = {Path(f"{args.out}{ending}").resolve() for ending in ("", ".data")}
+        if not written.isdisjoint(path.resolve() for path in files_read(args)):
             raise BadInput(f"{args.out} is what this command reads. Write to another file.")
     chosen = choose(args)
     print(f"Model: {chosen.source}")
@@ -190,6 +189,7 @@ def _job(args: argparse.Namespace) -> Iterator[_Job]:
         settings = "cpu", Path(folder), chosen.reference_at(batch), args.keep_fp32 or ()
         subject = subject_of(chosen.model, inputs, chosen.shapes(inputs), *settings)
         precision = subject.precision_for(args.precision)
-        name = args.out.with_suffix(".onnx").name if args.out else "model.onnx"
+        name = args.out.name if args.command == "export" else ""
+        print(f"Writing it as ONNX, in {precision}", flush=True)
         path = subject.onnx(precision, getattr(args, "rules", None) or (), name)
         yield _Job(args, chosen, subject, precision, path)

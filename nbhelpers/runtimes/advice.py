@@ -15,6 +15,10 @@ _DATA_SHAPED = (
 # The first pattern that an error's text matches gives its cure.
 CURES = {
     r"\b(NonMaxSuppression|NonZero|Compress|Unique)\b": _DATA_SHAPED,
+    r"pack_padded|zeros\(\).*FakeTensor": (
+        "A size comes from a tensor's values, as with pack_padded_sequence. Run the layer on the "
+        "padded batch, and pick each row's last step by its length."
+    ),
     r"data-dependent|GuardOnDataDependent": (
         "Python looks at a tensor's values there. Use torch.where or torch.cond, or move that step "
         "out of the module."

@@ -44,11 +44,14 @@ def cast(
     return model
 
 
-def copy_of(model: torch.nn.Module) -> Any:
+def copy_of(model: torch.nn.Module, share_weights: bool = False) -> Any:
     """Deep-copy a model, even one that holds computed weights, as pruning and weight norm leave."""
     held = [x for module in model.modules() for x in vars(module).values() if torch.is_tensor(x)]
+    made: dict[int, Any] = {id(x): x.detach().clone() for x in held if not x.is_leaf}
+    if share_weights:
+        made |= {id(x): torch.nn.Parameter(x.detach(), False) for x in model.parameters()}
     with quietly(), torch.no_grad():
-        return copy.deepcopy(model, {id(x): x.detach().clone() for x in held if not x.is_leaf})
+        return copy.deepcopy(model, made)
 
 
 def _overflowed(before: torch.nn.Module, after: torch.nn.Module) -> list[str]:

@@ -21,6 +21,8 @@ from nbhelpers.runtimes.running.runtime import UNLIMITED, InputSpec
 
 MAX_BYTES = 2**31  # protobuf's own limit; larger models keep their weights in other files
 SHAPES_KEY = "nbhelpers.shapes"
+# The place from which on an operator's inputs are sizes.
+_SIZES_FROM = {"Resize": 2, "Reshape": 1, "Expand": 1, "Tile": 1, "Slice": 1, "ConstantOfShape": 0}
 _FLOATS: dict[int, str] = {
     TensorProto.FLOAT: "fp32",
     TensorProto.FLOAT16: "fp16",
@@ -48,7 +50,7 @@ class OnnxFile:
                 where = f"Output {output.name!r} ({makers.get(output.name)}) of {self.path.name}"
                 raise BadInput(f"{where} is not a tensor.{cure(where)}")
         self._weights = list(_tensors(self.model.graph))
-        names = {e.value for t in self._weights for e in t.external_data if e.key == "location"}
+        names = {entry.value for entry in weight_locations(self.model)}
         self.weight_files: list[Path] = [self.path.parent / name for name in sorted(names)]
         for file in self.weight_files:
             if not file.is_file():
@@ -86,6 +88,16 @@ class OnnxFile:
         for tensor in self._weights:
             sizes[tensor.data_type] += math.prod(tensor.dims)
         return next((_FLOATS[kind] for kind, _ in sizes.most_common() if kind in _FLOATS), "fp32")
+
+    def sets_a_shape(self, name: str) -> bool:
+        """Say whether the values of this input, and not just its sizes, reach a node's shape."""
+        reached = {name}
+        for node in self.model.graph.node:
+            if reached.intersection(node.input[_SIZES_FROM.get(node.op_type, len(node.input)) :]):
+                return True
+            if reached.intersection(node.input) and node.op_type not in ("Shape", "Size"):
+                reached.update(filter(None, node.output))
+        return False
 
     def fingerprint(self) -> str:
         """Return a hash of the graph and all its weights."""
@@ -139,6 +151,12 @@ def _macs(node: onnx.NodeProto, shapes: dict[str, list[int]]) -> int:
     if node.op_type == "Gemm":
         return output[0] * math.prod(weight)
     return math.prod(data if node.op_type == "ConvTranspose" else output) * math.prod(weight[1:])
+
+
+def weight_locations(model: onnx.ModelProto) -> list[onnx.StringStringEntryProto]:
+    """Return the entries that name a file of weights."""
+    entries = (entry for tensor in _tensors(model.graph) for entry in tensor.external_data)
+    return [entry for entry in entries if entry.key == "location"]
 
 
 def _tensors(graph: onnx.GraphProto) -> Iterator[TensorProto]:

@@ -68,6 +68,7 @@ def write_plan(plan: Plan, onnx_path: Path, folder: Path, lanes: int = 1) -> Fac
 def write_requirements(kind: str, staging: Path, folder: Path, earlier: Facts) -> dict[str, str]:
     """Pin what run.py imports, and keep the lines that the user added. Return the versions."""
     names = ("torch", "numpy", *PACKAGES.get(kind, ()))
+    names += ("tokenizers",) if (staging / "tokenizer.json").exists() else ()  # for the server
     versions = {name: metadata.version(name) for name in names if machine.version(name)}
     lines = [f"{name}=={version.partition('+')[0]}" for name, version in versions.items()]
     if earlier and (folder / "requirements.txt").exists():
@@ -93,12 +94,15 @@ def source_in_words(source: Facts) -> str:
 
 
 def keep_the_way_of_calling(facts: Facts, earlier: Facts) -> None:
-    """Give a new save the earlier one's order of inputs, form of result and lone output's name."""
+    """Give a new save the earlier one's positions, form of result and lone output's name."""
     backend = earlier.get("row", {}).get("backend", facts["run"]["kind"])
     as_list = backend in ("tensorrt", "onnxruntime")
     facts["run"]["returns_list"] = earlier.get("run", {}).get("returns_list", as_list)
-    before = [spec["name"] for spec in earlier.get("inputs", ())]
-    if sorted(before) == sorted(facts["run"]["inputs"]):
-        facts["inputs"].sort(key=lambda spec: before.index(spec["name"]))
-        if len(facts["outputs"]) == len(earlier["outputs"]) == 1:
-            facts["outputs"][0]["name"] = earlier["outputs"][0]["name"]
+    before = {side: [s["name"] for s in earlier.get(side, ())] for side in ("inputs", "outputs")}
+    if sorted(before["inputs"]) == sorted(facts["run"]["inputs"]):
+        facts["inputs"].sort(key=lambda spec: before["inputs"].index(spec["name"]))
+        if len(facts["outputs"]) == len(before["outputs"]) == 1:
+            facts["outputs"][0]["name"] = facts["run"]["outputs"][0] = before["outputs"][0]
+    if set(before["outputs"]) <= set(facts["run"]["outputs"]):  # new ones come last
+        places = [*before["outputs"], *facts["run"]["outputs"]]
+        facts["outputs"].sort(key=lambda spec: places.index(spec["name"]))

@@ -20,10 +20,10 @@ from filelock import FileLock
 
 from nbhelpers.errors import BadInput
 
-MANIFEST, OLD_SCRIPT, WORK = "saved.json", "run.py.old", ".saving"
+MANIFEST, TOKENIZER, WORK = "saved.json", "tokenizer.json", ".saving"
 MODEL_FILES = ("model.onnx", "model.plan", "model.plan.json", "model.pt2", "example.pt")
-CODE = ("run.py", "check.py", "runtime.py", "ort_session.py")
-RESERVED = (MANIFEST, "report.md", "requirements.txt", *CODE, *MODEL_FILES)
+EDITABLE = ("run.py", "check.py", "runtime.py", "ort_session.py", "report.md")
+RESERVED = (MANIFEST, "requirements.txt", *EDITABLE, *MODEL_FILES)
 # The compiled kernels that run.py adds, under their name of today and that of earlier releases.
 KERNELS = re.compile(r"[0-9a-f]{32}\.kernels|kernels(-[\dx]*)*\.bin")
 
@@ -56,9 +56,24 @@ def require_replaceable(folder: Path, names: Iterable[str] = RESERVED) -> None:
                 f"{folder} already holds {name}, which is not from an earlier save. "
                 "Move it away, or save to another folder."
             )
-    script, recorded = folder / "run.py", read_manifest(folder).get("run_sha256")
-    if recorded and script.exists() and fingerprint(script) != recorded:
-        raise BadInput(f"{script} has been edited. Move it away, or save to another folder.")
+    for name, recorded in fingerprints_in(read_manifest(folder)).items():
+        if (folder / name).exists() and fingerprint(folder / name) != recorded:
+            edited = folder / name
+            raise BadInput(f"{edited} has been edited. Move it away, or save to another folder.")
+
+
+def require_unread(folder: Path, read: Iterable[Path]) -> None:
+    """Refuse to save over a file that the save is made from."""
+    replaced = {(folder / name).resolve() for name in _saved_files(folder)}
+    for path in read:
+        if path.resolve() in replaced:
+            raise BadInput(f"{path} is what this command reads. Save to another folder.")
+
+
+def fingerprints_in(manifest: dict[str, Any]) -> dict[str, str]:
+    """Return the hash of each file that a user may edit. Earlier releases kept run.py's at most."""
+    script = {"run.py": manifest["run_sha256"]} if "run_sha256" in manifest else {}
+    return manifest.get("fingerprints", script)
 
 
 def recover(folder: Path) -> None:
@@ -102,7 +117,7 @@ def _saved_files(folder: Path) -> set[str]:
     """Return the files that are there of an earlier save, with the kernels that run.py added."""
     if not (manifest := read_manifest(folder)):
         return set()
-    names = {MANIFEST, "requirements.txt", *manifest["files"]} - {OLD_SCRIPT}
+    names = {MANIFEST, "requirements.txt", *manifest["files"]}
     names = {name for name in names if not Path(name).anchor and ".." not in Path(name).parts}
     paths = [folder / name for name in names]
     paths += [inner for path in paths for inner in path.rglob("*")]

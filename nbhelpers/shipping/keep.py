@@ -26,6 +26,7 @@ from nbhelpers.runtimes.onnx_file import OnnxFile, input_spec
 from nbhelpers.shipping import contents
 from nbhelpers.shipping import folder as on_disk
 from nbhelpers.shipping.contents import Facts
+from nbhelpers.shipping.folder import TOKENIZER
 
 
 @dataclass
@@ -109,7 +110,7 @@ class Keeper:
         how = candidate.write(staging)
         how |= {"device": candidate.row["device"], "cuda_graph": candidate.row["cuda_graph"]}
         how["compiles"] = how["kind"] == "torch_compile"
-        how["inputs"] = list(candidate.inputs.examples)
+        how["inputs"], how["outputs"] = list(candidate.inputs.examples), list(self.outputs)
         expected = tensors_in(self.trial.cases()[0].expected)
         outputs = [_describe(name, x) for name, x in zip(self.outputs, expected, strict=True)]
         inputs: list[Facts] = [
@@ -135,20 +136,24 @@ class Keeper:
 
     def _try_out(self, candidate: Candidate, staging: Path, facts: Facts) -> None:
         """Load a staged variant as a user would, check it, time it, and store its examples."""
-        row, inputs, order = candidate.row, candidate.inputs.call, _call_order(facts)
+        row, inputs = candidate.row, candidate.inputs.call
         with quietly():
             loaded = runpy.run_path(str(staging / "run.py"))["model"]
+            inward, outward = _order(facts, "inputs"), _order(facts, "outputs")
+            back = sorted(range(len(outward)), key=outward.__getitem__)
 
             def model(*given: torch.Tensor) -> Any:
-                return loaded(*[given[place] for place in order])
+                """Call the folder in the model's own order, and with its own form of result."""
+                outputs = tensors_in(loaded(*[given[place] for place in inward]))
+                return tuple(outputs[place] for place in back) if back[1:] else outputs[0]
 
             limit = candidate.tolerance
             saved = self.trial.row(row["label"], model, *inputs, seconds=0.3, tolerance=limit)
             if not passed(saved):
                 raise WrongAnswer(f"Its saved form is wrong. {saved['reason']}")
             answer = tensors_in(model(*copied(inputs)))
-        for described, x in zip(facts["outputs"], answer, strict=True):
-            described |= _describe(described["name"], x)
+        for described, place in zip(facts["outputs"], outward, strict=True):
+            described |= _describe(described["name"], answer[place])
         self._write_examples(candidate, staging, facts, saved["excused"], answer)
         row["saved_ms"] = saved["median_ms"]
 
@@ -165,8 +170,8 @@ class Keeper:
             timed, facts["expected_outputs"] = replace(timed, expected=answer), "its own, as scored"
         for case in (timed, *(case for case in others if case.name not in excused)):
             given = like(case.inputs, candidate.inputs.call)
-            inputs = [given[place] for place in _call_order(facts)]
-            outputs = [x.cpu() for x in tensors_in(case.expected)]
+            inputs = [given[place] for place in _order(facts, "inputs")]
+            outputs = [tensors_in(case.expected)[place].cpu() for place in _order(facts, "outputs")]
             examples.append({"name": case.name, "inputs": inputs, "outputs": outputs})
         content = {**examples[0], "others": examples[1:]}
         contents.write_archive(torch.save, content, staging / "example.pt")
@@ -175,6 +180,9 @@ class Keeper:
 
     def _finish(self, row: Row, staging: Path, facts: Facts, shown: Results) -> None:
         earlier, how = on_disk.read_manifest(self.folder), facts["run"]
+        users_own = (self.folder / TOKENIZER).exists() and TOKENIZER not in earlier.get("files", ())
+        if self.source.get("tokenizer") and not users_own:
+            shutil.copyfile(self.source["tokenizer"], staging / TOKENIZER)
         facts["versions"] = contents.write_requirements(how["kind"], staging, self.folder, earlier)
         unchecked = self.unchecked or (row["checked"] if row.get("unchecked") else "")
         steps = [
@@ -193,16 +201,18 @@ class Keeper:
         report(shown, staging / "report.md", notes, model=row["model"], batch=row["batch"])
         facts["files"] = sorted(on_disk.files_in(staging) - {on_disk.MANIFEST})
         facts |= {"gpu": shown.machine.get("gpu"), "row": row}
-        facts["run_sha256"] = on_disk.fingerprint(staging / "run.py")
+        editable = [name for name in facts["files"] if name in (*on_disk.EDITABLE, TOKENIZER)]
+        facts["fingerprints"] = {name: on_disk.fingerprint(staging / name) for name in editable}
         (staging / on_disk.MANIFEST).write_text(json.dumps(facts, indent=1))
-        if earlier and "run_sha256" not in earlier and (self.folder / "run.py").exists():
-            shutil.copy2(self.folder / "run.py", staging / on_disk.OLD_SCRIPT)  # it may be edited
+        for name in set(on_disk.EDITABLE) - on_disk.fingerprints_in(earlier).keys():
+            if name in earlier.get("files", ()) and (self.folder / name).exists():
+                shutil.copy2(self.folder / name, staging / f"{name}.old")  # it may have been edited
         on_disk.replace_with(self.folder, staging)
 
 
-def _call_order(facts: Facts) -> list[int]:
-    """Return, for each position in a call of the folder, that input's place in the model's own."""
-    return [facts["run"]["inputs"].index(spec["name"]) for spec in facts["inputs"]]
+def _order(facts: Facts, side: str) -> list[int]:
+    """Return, for each of the folder's "inputs" or "outputs", its place among the model's own."""
+    return [facts["run"][side].index(spec["name"]) for spec in facts[side]]
 
 
 def _describe(name: str, x: torch.Tensor) -> Facts:

@@ -124,6 +124,7 @@ class Model:
         # Callers keep the positions of the folder's first save, whatever the model's own are.
         names = [spec.name for spec in self._specs]
         self._places = [names.index(name) for name in self.how["inputs"]]
+        self._returned = [self.how["outputs"].index(y["name"]) for y in self.facts["outputs"]]
         self._general, self._fit = LOADERS[self.how["kind"]](self.how)
         self._ready: dict[Any, Run] = {}
         self._lock = threading.RLock()
@@ -139,6 +140,7 @@ class Model:
                 fn = self._ready.get(runtime.signature(args), self._general)
             with torch.no_grad():
                 outputs = runtime.as_list(fn(*[args[place] for place in self._places]))
+        outputs = [outputs[place] for place in self._returned]
         if self.how["returns_list"]:
             return outputs
         return outputs[0] if len(outputs) == 1 else tuple(outputs)

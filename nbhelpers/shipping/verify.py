@@ -1,7 +1,9 @@
 """Does a saved folder still give its stored answers, on this machine?"""
 
+import io
 import runpy
 from argparse import Namespace
+from contextlib import redirect_stdout
 from typing import Any
 
 import torch
@@ -28,7 +30,9 @@ def verify(args: Namespace) -> int:
         raise BadInput(f"{folder} is not a saved folder: it has no {MANIFEST} that can be read.")
     if facts.get("schema") != 1:
         raise BadInput(f"{folder} was saved by a newer nbhelpers. Upgrade it.")
-    needed = [name for name in facts["files"] if name.startswith(("model", "example"))]
+    needed = [
+        name for name in facts["files"] if name.startswith("model") or name.endswith((".pt", ".py"))
+    ]
     if missing := [name for name in ("run.py", *needed) if not (folder / name).exists()]:
         raise BadInput(f"{folder} lacks {', '.join(missing)}. Copy the whole folder again.")
     for name, version in facts.get("versions", {}).items():
@@ -41,7 +45,7 @@ def verify(args: Namespace) -> int:
     right = True
     try:
         with quietly(), torch.no_grad():
-            model = runpy.run_path(str(folder / "run.py"))["model"]
+            model = (script := runpy.run_path(str(folder / "run.py")))["model"]
             example = torch.load(folder / "example.pt", weights_only=True)
             for case in (example, *example.get("others", ())):
                 outputs = (tensors_in(model(*copied(case["inputs"]))) for _ in range(CALLS))
@@ -51,6 +55,9 @@ def verify(args: Namespace) -> int:
                 verdict = "unchanged" if worst and facts["unchecked"] else worst
                 print(f"{case.get('name', 'the example')}: {verdict}")
                 right &= bool(worst)
+            if right and "check" in script:  # `python run.py` must pass too
+                with redirect_stdout(io.StringIO()):
+                    script["check"](model)
     except Exception as error:  # run.py is the user's to edit
         raise BadInput(f"{folder} does not run here. {brief(error, 600)}") from error
     print(f"{folder} {'gives' if right else 'DOES NOT give'} its stored answers here.")

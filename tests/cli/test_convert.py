@@ -9,6 +9,7 @@ import threading
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 import timm
 import torch
@@ -24,13 +25,6 @@ from nbhelpers.vision import PHOTOS, load_classifier
 
 TINY = "--model test_resnet --image-size 32"
 BENCH = "bench --device cpu --repetitions 2 --image-size 32"
-
-
-@pytest.fixture
-def run(tmp_path, monkeypatch, capsys):
-    """Run a command in an empty folder; return its exit status and all that it printed."""
-    monkeypatch.chdir(tmp_path)
-    return lambda line: (main(shlex.split(line)), "".join(capsys.readouterr()))
 
 
 @pytest.fixture
@@ -142,20 +136,20 @@ def test_chosen_nodes_stay_in_fp32(run):
     assert (file.precision, makers[root.input[0]].op_type) == ("fp16", "ReduceMean")
 
 
-def test_a_hugging_face_model_takes_one_range_and_says_what_it_leaves_out(run):
+def test_a_hugging_face_model_takes_one_range_and_is_the_reference_of_a_part(run):
     config = transformers.BertConfig(hidden_size=12, num_hidden_layers=1, intermediate_size=12)
     transformers.BertModel(config).save_pretrained("embedder")
     transformers.AutoTokenizer.from_pretrained(hub.model_folder(hub.DISTILBERT)).save_pretrained(
         "embedder"
     )
-    Path("embedder/modules.json").write_text("[]")
     status, text = run("export --model embedder --range input_ids=1x4,2x16,4x32 --out m.onnx")
     assert (status, "attention_mask (1 to 4, 4 to 32)" in text) == (0, True), text
-    assert "WITHOUT its sentence-transformers pooling" in text
     assert OnnxFile("m.onnx").model.graph.output[0].name == "last_hidden_state"
-    Path("embedder/modules.json").unlink()
-    status, text = run("bench --device cpu --repetitions 2 --model m.onnx --reference embedder")
-    assert (status, "max (4x32)" in text, "pooling" in text) == (0, True, False), text
+    names = ["input_ids", "attention_mask"]
+    onnx.utils.extract_model("m.onnx", "part.onnx", names, ["pooler_output"])
+    flags = "--reference embedder" + "".join(f" --range {n}=1x4,2x16,4x32" for n in names)
+    status, text = run(f"bench --device cpu --repetitions 2 --model part.onnx {flags}")
+    assert (status, "max (4x32)" in text) == (0, True), text
 
 
 def test_real_inputs_reach_every_back_end(run):

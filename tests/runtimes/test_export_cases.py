@@ -1,9 +1,12 @@
 """An export is right over its whole range, or is refused with the cause."""
 
+import threading
+
 import pytest
 import torch
 import torch.nn.functional as F
 import torchvision
+import transformers
 from awkward_models import REFUSED, RIGHT, Does
 from torch import nn
 
@@ -121,3 +124,55 @@ def test_a_shared_axis_that_differs_names_both_inputs(scorer, tmp_path):
     runner = OrtRunner(export_onnx(model, inputs(2, 5), tmp_path / "m.onnx", shapes))
     with pytest.raises(NbhelpersError, match=r"'weights' is 7.*'tokens' is 5"):
         runner(inputs(2, 5)["tokens"], torch.rand(2, 7))
+
+
+class Head(nn.Conv2d):
+    """Caches its grid over the class's defaults, as YOLOv8's head does."""
+
+    seen, grid = None, torch.empty(0)
+
+    def forward(self, x):
+        y = super().forward(x)
+        if self.seen != y.shape:
+            self.seen, self.grid = y.shape, torch.arange(y.shape[2] * y.shape[3]).to(y)
+            self.history.append(self.grid)
+        return y.flatten(2) + self.grid
+
+
+@pytest.mark.parametrize("shapes", [None, {"x": [(n, 3, 32, 32) for n in (1, 2, 4)]}])
+def test_a_model_that_caches_exports_and_is_left_as_it_was(shapes, tmp_path):
+    model, x = Head(3, 6, 8, 8).eval(), torch.rand(1, 3, 32, 32)
+    model.history = []
+    runner = OrtRunner(export_onnx(model, x, tmp_path / "m.onnx", shapes))
+    assert (model.seen, model.history, model.weight.requires_grad) == (None, [], True)
+    assert type(model(x)) is torch.Tensor
+    assert compare(runner(x), model(x))
+
+
+def test_a_model_that_cannot_be_copied_still_exports(tmp_path):
+    model, x = Does(lambda _, x, y: x.tanh(), lock=threading.Lock()), torch.randn(2, 4)
+    assert compare(OrtRunner(export_onnx(model, x, tmp_path / "m.onnx"))(x), x.tanh())
+
+
+def test_a_learned_attention_bias_exports_as_it_was_loaded(tmp_path):
+    sizes = {"d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2}
+    model = transformers.T5EncoderModel(transformers.T5Config(vocab_size=64, **sizes)).eval()
+    ids = torch.randint(64, (2, 9))
+    path = export_onnx(model, {"input_ids": ids}, tmp_path / "m.onnx")
+    assert compare(OrtRunner(path)(ids), model(ids))
+
+
+def test_an_input_that_is_handed_back_keeps_its_name(tmp_path):
+    call = torch.randn(2, 8), torch.tensor([8, 3])
+    runner = OrtRunner(export_onnx(Does(lambda _, x, y: (2 * x, y)), call, tmp_path / "m.onnx"))
+    assert compare(runner(x=call[0], y=call[1]), (2 * call[0], call[1]))
+
+
+def test_packed_sequences_are_refused_with_the_cure(tmp_path):
+    def last_state(m, x, lengths):
+        packed = nn.utils.rnn.pack_padded_sequence(x, lengths, True, enforce_sorted=False)
+        return m.rnn(packed)[1][0][-1]
+
+    model = Does(last_state, rnn=nn.LSTM(8, 16, batch_first=True))
+    with pytest.raises(NbhelpersError, match=r"pack_padded_sequence\. Run the layer on the padded"):
+        export_onnx(model, (torch.randn(3, 6, 8), torch.tensor([6, 3, 4])), tmp_path / "m.onnx")

@@ -10,7 +10,8 @@ import torch
 
 from nbhelpers import NbhelpersError, OrtRunner, TrtRunner, build_engine, compare, export_onnx
 from nbhelpers.measuring.memory import gpu_memory_mb, release_unused
-from nbhelpers.runtimes.exporting.quantize import onnx_to_fp16, quantize_int8
+from nbhelpers.runtimes.exporting.half import onnx_to_fp16
+from nbhelpers.runtimes.exporting.quantize import quantize_int8
 from nbhelpers.runtimes.running.layers import describe_layer, layer_table
 from nbhelpers.runtimes.running.ort_runner import PROVIDERS, has_provider
 from nbhelpers.runtimes.running.runtime import MAX_GRAPHS

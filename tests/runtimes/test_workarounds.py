@@ -38,7 +38,7 @@ def tail():
 @pytest.fixture(params=["respell_grid_sample", "give_a_bias", "part_convolutions"])
 def fault(request, tmp_path, monkeypatch):
     """A workaround's name, an ONNX file as any tool might write it, inputs and the answer."""
-    if not next(w for w in workarounds.WORKAROUNDS if w.rewrite.__name__ == request.param).needed():
+    if not workarounds.WORKAROUNDS[getattr(workarounds, request.param)]():
         pytest.skip(f"{edition()} does not have this fault")
     if request.param == "respell_grid_sample":
         model, inputs, *_ = warp("bilinear", "border")

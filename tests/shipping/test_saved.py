@@ -196,6 +196,32 @@ def test_a_second_version_is_called_as_the_first_was(dense_onnx, tmp_path, order
     assert compare(after.named(x=x), dict.fromkeys(before.named(x=x), second[1]))
 
 
+def test_outputs_keep_their_places_and_a_new_one_comes_last(tmp_path):
+    def returning(*names):
+        steps = {"logits": torch.neg, "probs": torch.sigmoid, "more": torch.tanh}
+        return Does(lambda _, x, y: {name: steps[name](x) for name in names})
+
+    x, folder = torch.randn(4, 4), tmp_path / "out"
+    for model in (returning("logits", "probs"), returning("probs", "more", "logits")):
+        assert benchmark(model, x, save=folder, **QUICK).rows[0]["saved"]
+    assert compare(load(folder)(x), (-x, x.sigmoid(), x.tanh()))
+    assert compare(load(folder).named(x), model(x))
+    assert main(["verify", str(folder)]) == 0
+
+
+@pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_text("")])
+def test_verify_fails_where_run_py_would(masked, tmp_path, damage):
+    damage(shutil.copytree(masked, tmp_path / "out") / "check.py")
+    assert main(["verify", str(tmp_path / "out")]) == 1
+
+
+def test_a_metric_gets_a_saved_files_one_output_as_a_tensor(dense_onnx, tmp_path):
+    score = Metric("f1", lambda fn, x: 90.0 + fn(x).ndim)
+    (path, _), x = dense_onnx(), torch.ones(2, 16)
+    (row,) = benchmark(path, x, score=score, save=tmp_path / "out", **QUICK).rows
+    assert row.get("saved"), row
+
+
 def test_a_folder_of_the_first_release_runs_and_is_saved_over(tmp_path, capsys):
     folder = shutil.copytree(STORED / "saved", tmp_path / "old")
     script = (folder / "run.py").read_bytes()

@@ -20,7 +20,7 @@ from nbhelpers.cli.main import main
 from nbhelpers.shipping import folder as on_disk
 
 QUICK = {"device": "cpu", "repetitions": 3, "seconds": 0.01, "backends": []}
-MINE = {"Dockerfile": b"FROM x", "labels.txt": b"cat", "tokenizer/vocab.txt": b"a"}
+MINE = {"Dockerfile": b"FROM x", "kernels-2024-notes.bin": b"cat", "tokenizer/vocab.txt": b"a"}
 CHANGES = {"os.rename", "os.link", "os.symlink", "os.remove", "os.rmdir", "os.mkdir"}
 
 
@@ -62,16 +62,34 @@ def test_the_users_files_and_requirements_are_kept(saved, dense_onnx, tmp_path):
     assert main(["verify", str(saved)]) == 0
 
 
-def test_an_edited_script_and_a_file_of_the_same_name_are_never_replaced(saved, tmp_path):
-    with (saved / "run.py").open("a") as script:
+@pytest.mark.parametrize("name", ["run.py", "check.py", "runtime.py", "report.md"])
+def test_an_edited_file_and_a_file_of_the_same_name_are_never_replaced(saved, tmp_path, name):
+    with (saved / name).open("a") as script:
         script.write("# mine\n")
     (tmp_path / "other").mkdir()
-    (tmp_path / "other/run.py").write_text("mine")
-    for folder, said in [(saved, "has been edited"), (tmp_path / "other", "already holds run")]:
+    (tmp_path / "other" / name).write_text("mine")
+    for folder, said in [(saved, "has been edited"), (tmp_path / "other", "already holds")]:
         before = contents(folder)
         with pytest.raises(NbhelpersError, match=said):
             benchmark(nn.ReLU(), torch.ones(2), save=folder, **QUICK)
         assert contents(folder) == before
+
+
+def test_an_older_folders_files_are_kept_since_edits_cannot_be_told(versions, tmp_path):
+    folder = shutil.copytree(versions[1], tmp_path / "older")
+    (folder / "report.md").write_text("mine")
+    assert benchmark(nn.ReLU(), torch.ones(2), save=folder, **QUICK).rows[0]["saved"]
+    assert (folder / "report.md.old").read_text() == "mine"
+
+
+def test_a_save_never_replaces_the_file_that_it_reads(versions, tmp_path, run):
+    folder = shutil.copytree(versions[1], tmp_path / "kept")
+    before, said = contents(folder), "is what this command reads"
+    for command in ("build", "bench --device cpu --model"):
+        assert said in run(f"{command} kept/model.onnx --precision fp16 --save kept")[1]
+    with pytest.raises(NbhelpersError, match=said):
+        benchmark(folder / "model.onnx", torch.load(folder / "example.pt")["inputs"], save=folder)
+    assert contents(folder) == before
 
 
 def test_a_failed_back_end_or_another_save_under_way_leaves_the_last(saved):

@@ -102,8 +102,8 @@ def _configure(builder: Any, network: Any, ranges: Shapes, options: dict[str, An
     by_value = {tensor.name for tensor in inputs if tensor.is_shape_tensor}
     if name := min(by_value - ranges.keys(), default=None):
         raise BadInput(
-            f"The values of input {name!r} set a shape, so they need a (min, opt, max) range, "
-            f"such as shapes={{{name!r}: ((1,), (4,), (8,))}}."
+            f"The values of input {name!r} set a shape. Make them a constant of the model, or give "
+            f"build_engine their (min, opt, max), such as shapes={{{name!r}: ((1,), (4,), (8,))}}."
         )
     check_against(
         {name: limits for name, limits in ranges.items() if name not in by_value},
@@ -130,6 +130,8 @@ def _failure(model: OnnxFile, step: str, details: str) -> str:
         if libraries.is_rtx() and node.op_type in ("NonMaxSuppression", "NonZero"):
             return f"{start}: node {node.name!r} ({node.op_type}).{cure(node.op_type)}"
     advice = cure(details) or (cure("float64") if model.precision == "fp64" else "")
+    if not advice and (sized := [v.name for v in model.inputs if model.sets_a_shape(v.name)]):
+        advice = f" The values of {sized} set a shape. Make them constants, or resize afterwards."
     if place := re.search(r"MyelinCheckException: (\S+):", details):
         if "cudnn_impl" in place[1] and "CHECK(dtype" in details and libraries.is_rtx():
             advice = " Before 1.7, it cannot build INT8 convolutions."

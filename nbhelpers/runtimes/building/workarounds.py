@@ -5,19 +5,21 @@ NBHELPERS_WORKAROUNDS=0, turns them off.
 """
 
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 
-from nbhelpers.runtimes import libraries
+from nbhelpers.errors import BadInput
+from nbhelpers.runtimes import libraries, plain_onnx
+from nbhelpers.runtimes.onnx_file import OnnxFile
 from nbhelpers.runtimes.running.runtime import workarounds_enabled
 
-REVISION = 1  # part of the engine cache's key: raise it with any change here
+REVISION = 2  # part of the engine cache's key: raise it with any change here
 
 
-def respell_grid_sample(node: Any, ir: Any) -> bool:
+def respell_grid_sample(node: Any) -> bool:
     """Opset 20 renamed the modes bilinear and bicubic. The parser reads the new names as nearest.
 
     Affects standard TensorRT, and TensorRT-RTX before 1.6. The old names are read rightly.
@@ -29,13 +31,13 @@ def respell_grid_sample(node: Any, ir: Any) -> bool:
     return True
 
 
-def give_a_bias(node: Any, ir: Any) -> bool:
+def give_a_bias(node: Any) -> bool:
     """An FP16 1x1 convolution with no bias, on one pixel, is wrong once HardSwish is fused to it.
 
     Seen in TensorRT-RTX 1.4 and 1.6, in MobileNetV3's head. A bias of 6e-8, the smallest number
     in FP16, leads to another kernel.
     """
-    if not _is_pointwise(node, ir):
+    if not _is_pointwise(node):
         return False
     data, weight, bias = node.inputs[0], node.inputs[1], [*node.inputs, None][2]
     if any(isinstance(size, int) and size > 1 for size in list(data.shape or ())[2:]):
@@ -43,21 +45,21 @@ def give_a_bias(node: Any, ir: Any) -> bool:
     if bias is not None and (bias.const_value is None or bias.const_value.numpy().any()):
         return False
     node.resize_inputs(3)
-    node.replace_input_with(2, _constant(node, ir, "bias", np.full(weight.shape[0], 2.0**-24)))
+    node.replace_input_with(2, _constant(node, "bias", np.full(weight.shape[0], 2.0**-24)))
     return True
 
 
-def part_convolutions(node: Any, ir: Any) -> bool:
+def part_convolutions(node: Any) -> bool:
     """Two FP16 1x1 convolutions with nothing between are fused into a kernel that is 5% out.
 
     Seen in TensorRT-RTX 1.4 and 1.6, in EfficientNet-B0's tail. A clamp to FP16's own range
     changes no number, and keeps them apart.
     """
-    if not (_is_pointwise(node, ir) and _is_pointwise((between := node.inputs[0]).producer(), ir)):
+    if not (_is_pointwise(node) and _is_pointwise((between := node.inputs[0]).producer())):
         return False
     if len(between.uses()) > 1:  # it has to be written out, so nothing is fused
         return False
-    limits = [_constant(node, ir, name, n) for name, n in (("low", -65504), ("high", 65504))]
+    limits = [_constant(node, name, n) for name, n in (("low", -65504), ("high", 65504))]
     clamp = ir.node("Clip", [between, *limits], name=f"{between.name}.apart")
     clamp.outputs[0].name = f"{between.name}.clamped"
     node.graph.insert_before(node, clamp)
@@ -65,32 +67,26 @@ def part_convolutions(node: Any, ir: Any) -> bool:
     return True
 
 
-class Workaround(NamedTuple):
-    rewrite: Callable[[Any, Any], bool]
-    operator: str
-    needed: Callable[[], bool]
-
-
-WORKAROUNDS = [
-    Workaround(respell_grid_sample, "GridSample", lambda: not libraries.is_rtx(at_least="1.6")),
-    Workaround(give_a_bias, "Conv", libraries.is_rtx),
-    Workaround(part_convolutions, "Conv", libraries.is_rtx),
-]
+# Each rewrite, and whether the installed TensorRT needs it.
+WORKAROUNDS: dict[Callable[[Any], bool], Callable[[], bool]] = {
+    respell_grid_sample: lambda: not libraries.is_rtx(at_least="1.6"),
+    give_a_bias: libraries.is_rtx,
+    part_convolutions: libraries.is_rtx,
+}
 
 
 def apply(path: Path, folder: Path) -> tuple[Path, list[str]]:
     """Return the file to build, a copy in `folder` if it changed, and the workarounds used."""
-    from onnxscript import ir
-
-    model: Any = ir.load(path)
-    nodes = [*model.graph.all_nodes(), *(n for f in model.functions.values() for n in f)]
-    wanted = [w for w in WORKAROUNDS if w.needed() and any(n.op_type == w.operator for n in nodes)]
-    if any(n.op_type == "Conv" and n.inputs[0].shape is None for n in nodes if n.inputs[0:1]):
-        with suppress(Exception):  # the parser gives the better account of a faulty graph
-            ir.passes.common.ShapeInferencePass(strict_mode=False)(model)
-    used = [w.rewrite.__name__ for w in wanted if sum(w.rewrite(node, ir) for node in nodes)]
-    if used:
-        ir.save(model, path := folder / path.name, external_data="weights.data")
+    try:
+        model = plain_onnx.read_plain(file := OnnxFile(path))
+    except BadInput:  # the parser gives the better account of a faulty graph
+        return path, []
+    nodes = list(model.graph.all_nodes())
+    wanted = [rewrite for rewrite, needed in WORKAROUNDS.items() if needed()]
+    used = [rewrite.__name__ for rewrite in wanted if sum(map(rewrite, nodes))]
+    axes = [dim.dim_param for value in file.inputs for dim in value.type.tensor_type.shape.dim]
+    if used or any(map(plain_onnx.is_placeholder, filter(None, axes))):
+        path = plain_onnx.write(model, folder / path.name)
     return path, used
 
 
@@ -101,7 +97,7 @@ def opset_for(program: Any, usual: int) -> int:
     return 18 if all_2d and workarounds_enabled() else usual
 
 
-def _is_pointwise(node: Any, ir: Any) -> bool:
+def _is_pointwise(node: Any) -> bool:
     if node is None or node.op_type != "Conv" or node.domain:
         return False
     weight, source = node.inputs[1], node.inputs[1].producer()
@@ -110,7 +106,7 @@ def _is_pointwise(node: Any, ir: Any) -> bool:
     return plain and not quantised and set(list(weight.shape)[2:]) == {1}
 
 
-def _constant(node: Any, ir: Any, name: str, values: Any) -> Any:
+def _constant(node: Any, name: str, values: Any) -> Any:
     tensor = ir.tensor(np.asarray(values, np.float16), name=f"{node.outputs[0].name}.{name}")
     constant = ir.node("Constant", [], {"value": tensor}, name=tensor.name)
     constant.outputs[0].name = tensor.name

@@ -11,6 +11,7 @@ import torch
 
 from nbhelpers.errors import BuildFailed, WrongAnswer
 from nbhelpers.paths import StrPath
+from nbhelpers.runtimes import plain_onnx
 from nbhelpers.runtimes.baselines import cast
 from nbhelpers.runtimes.exporting.calls import Flat, Inputs, arguments, name_inputs
 from nbhelpers.runtimes.exporting.tracing import Trace, runnable
@@ -46,27 +47,29 @@ def export_onnx(
     `inputs` is an example: a tensor, a tuple, or a dict of keyword arguments. Those that are not
     tensors become constants. Give the same `shapes` here and to `build_engine`. The same model
     always gives the same bytes. A file that does not give the model's answers is refused; pass
-    `check=False` to save that time where you check the engine yourself.
+    `check=False` to save that time where you check the engine yourself. `model` is left as it was.
+
+    Example:
+
+        shapes = {"x": ((1, 3, 224, 224), (8, 3, 224, 224), (32, 3, 224, 224))}  # min, opt, max
+        path = export_onnx(model.eval(), x, "model.onnx", shapes)
     """
     trace, path = Trace(model, inputs, shapes), Path(path).expanduser()
     graph = to_onnx(trace)
     if trace.inputs.axes:
         graph.metadata_props[SHAPES_KEY] = json.dumps(trace.inputs.shapes, sort_keys=True)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as staging:
-        # Past 2 GB this adds a file of weights.
-        torch.onnx.ONNXProgram(graph, None).save(staged := Path(staging, path.name))
+
+    def check_file(staged: Path) -> None:
         # PyTorch cannot run a node that was written with torch.onnx.ops.symbolic.
         if check and not _calls(trace, "onnx_symbolic"):
             try:
                 _check_file(trace, inputs, OnnxFile(staged))
             except BuildFailed as error:
-                warnings.warn(f"{path.name} could not be checked. {error}", stacklevel=2)
+                warnings.warn(f"{path.name} could not be checked. {error}", stacklevel=4)
                 if trace.program and trace.inputs.axes:
                     _check(trace, runnable(trace.program))
-        for file in sorted(Path(staging).iterdir(), reverse=True):
-            file.replace(path.parent / file.name)
-    return path
+
+    return plain_onnx.write(graph, path, check_file)
 
 
 def _calls(trace: Trace, operator: str) -> bool:

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import onnx
 import torch
 from onnxruntime import quantization
 
@@ -89,39 +88,3 @@ def quantize_int8(
             extra_options=options,
         )
         return write_whole(path, Path(folder, "model.onnx").read_bytes())
-
-
-def onnx_to_fp16(onnx_path: StrPath, path: StrPath, keep_fp32: Sequence[str] = ()) -> Path:
-    """Write an FP32 model in FP16, but for its inputs, its outputs and what `keep_fp32` names.
-
-    Each name is that of a node, or of an operator such as Softmax.
-    """
-    from onnxruntime.transformers.float16 import DEFAULT_OP_BLOCK_LIST, convert_float_to_float16
-    from onnxscript import ir
-
-    file = OnnxFile(onnx_path)
-    if file.precision != "fp32":
-        raise BadInput(f"Only an FP32 file converts to FP16, and this one is {file.precision}.")
-    nodes = {node.name for node in file.model.graph.node}
-    operators = {node.op_type for node in file.model.graph.node}
-    if unknown := set(keep_fp32) - nodes - operators:
-        raise BadInput(f"{file.path.name} has no node or operator named {sorted(unknown)}.")
-    with quietly():
-        converted = convert_float_to_float16(
-            onnx.load(file.path),
-            max_finite_val=65504,
-            keep_io_types=True,
-            op_block_list=[*DEFAULT_OP_BLOCK_LIST, *operators.intersection(keep_fp32)],
-            node_block_list=list(nodes.intersection(keep_fp32)),
-        )
-    model = ir.from_proto(converted)
-    model.graph.sort()  # the new casts are at the end
-    for node in model.graph:  # a cast down and up again between two FP32 nodes would overflow
-        down = node.inputs[0].producer() if node.op_type == "Cast" and node.inputs[0] else None
-        if down and down.op_type == "Cast" and "_cast" in (down.name or ""):
-            source = down.inputs[0]
-            if source and source.dtype == node.attributes["to"].value == ir.DataType.FLOAT:
-                for user, place in list(node.outputs[0].uses()):
-                    user.replace_input_with(place, source)
-    ir.passes.common.RemoveUnusedNodesPass()(model)
-    return write_whole(path, ir.to_proto(model).SerializeToString())

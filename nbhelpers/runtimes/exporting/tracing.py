@@ -30,9 +30,14 @@ class Watched(Flat):
         self.seen = SimpleNamespace(outputs=[], left_out=[], changed=[])
 
     def call(self, inputs: Sequence[Any]) -> Any:
-        before = _state(self.model)
-        result = super().call(inputs)
-        self.seen.changed = [k for k, v in _state(self.model).items() if before.get(k) != v]
+        before, attributes = _state(self.model), {m: dict(vars(m)) for m in self.model.modules()}
+        try:
+            result = super().call(inputs)
+            self.seen.changed = [k for k, v in _state(self.model).items() if before.get(k) != v]
+        finally:  # what a model caches while it is traced is no real tensor
+            for module, kept in attributes.items():
+                vars(module).clear()
+                vars(module).update(kept)
         parts = named_outputs(result)
         self.seen.outputs = [name for name, x in parts if tensors_in(x)]
         self.seen.left_out = [name or type(x).__name__ for name, x in parts if not tensors_in(x)]
@@ -45,7 +50,7 @@ class Watched(Flat):
         model, answers = copy_of(self), []
         for given in (call, next(other_inputs(call)), call):
             with torch.no_grad(), torch.random.fork_rng():
-                answers.append(copied(model(*copied(given))))
+                answers.append(copied(tensors_in(Flat.call(model, copied(given)))))
         if not compare(answers[2], answers[0], 1e-4):
             raise BadInput(
                 f"The model keeps state between calls, in {', '.join(changed[:4])}, and an engine "
@@ -60,6 +65,8 @@ class Trace:
         model = runnable(model)
         if any(m.training for m in model.modules()) and not isinstance(model, torch.fx.GraphModule):
             raise BadInput("The model is in training mode. Call model.eval() before exporting it.")
+        with contextlib.suppress(TypeError):  # one that holds a lock or a file cannot be copied
+            model = copy_of(model, share_weights=True)
         self.given = given = ModelInputs(name_inputs(model, arguments), as_ranges(shapes))
         declared = {name: list(x.shape) for name, x in given.examples.items()}
         for name, axis in given.axes:

@@ -5,8 +5,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import onnx_ir as ir
 import torch
-from onnxscript import ir, optimizer, rewriter
+from onnxscript import optimizer, rewriter
 from onnxscript.rewriter.rules import common
 from torch.fx.proxy import GraphAppendingTracer
 
@@ -34,7 +35,7 @@ def to_onnx(trace: Trace) -> Any:
         raise BuildFailed(f"The model could not be written as ONNX. {explain(error)}") from error
     if not trace.program:
         trace.review()
-    _name_outputs(model.graph, trace.watched.seen.outputs)
+    _name_inputs_and_outputs(model.graph, list(trace.inputs.examples), trace.watched.seen.outputs)
     # Stack traces would put file paths in the model, and defeat the engine cache.
     for part in (model.graph, *model.graph.all_nodes()):
         part.metadata_props.clear()
@@ -68,14 +69,19 @@ def _by_torchscript(trace: Trace) -> Any:
     return model
 
 
-def _name_outputs(graph: Any, names: list[str]) -> None:
+def _name_inputs_and_outputs(graph: Any, inputs: list[str], outputs: list[str]) -> None:
+    """The exporter gives an input's name to an output that only hands it back, so undo that."""
+    if len(graph.inputs) == len(inputs):  # the older exporter drops those that are never read
+        for value, name in zip(graph.inputs, inputs, strict=True):
+            value.name = name
     inner = {value.name: value for node in graph.all_nodes() for value in node.outputs}
-    taken = {*(value.name for value in graph.inputs), *graph.initializers}
-    for value, name in zip(graph.outputs, names, strict=False):
+    taken = {*inputs, *graph.initializers}
+    for value, stated in zip(graph.outputs, outputs, strict=False):
+        name = stated or (value.name if value.name in taken else "")
         while name in taken:
             name += "_out"
         if name and value.producer():
-            if name in inner:
+            if inner.get(name, value) is not value:
                 inner[name].name = f"{name}.inner"
             value.name = name
             taken.add(name)
