@@ -25,6 +25,7 @@ from .runtimes.baselines import best_torch_compile as best_torch_compile
 from .runtimes.baselines import cast as cast
 from .runtimes.building.build import build_engine as build_engine
 from .runtimes.building.build import new_network as new_network
+from .runtimes.exporting.eight_bits import quantize as quantize
 from .runtimes.exporting.export import export_onnx as export_onnx
 from .runtimes.exporting.export import export_program as export_program
 from .runtimes.exporting.quantize import quantizable_nodes as quantizable_nodes

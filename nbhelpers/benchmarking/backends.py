@@ -49,6 +49,8 @@ class _ForOneShape:
 
 
 def build(subject: Subject, variant: Variant) -> Built:
+    if subject.device == "cuda":
+        libraries.require_card_for(variant.precision)
     if "tensorrt" in variant.backend:
         libraries.require_gpu(variant.label)
         if subject.device != "cuda":
@@ -82,7 +84,7 @@ def _pytorch(subject: Subject, variant: Variant) -> Built:
     lane = _one_lane(subject, variant).as_module()
     inputs = subject.inputs_for(variant.precision).call
     form = (variant.precision, variant.rules, not plain)
-    fn: Any = Flat(*lane.module(*form))
+    fn: Any = Flat(*lane.runnable(*form))
     how, fields = {"kind": "eager", "cudnn_benchmark": True}, {}
     if variant.backend == "torch.compile":
         eager, fn = fn, best_torch_compile(fn, *inputs, lanes=variant.lanes)
@@ -92,7 +94,7 @@ def _pytorch(subject: Subject, variant: Variant) -> Built:
             fields = {"note": "Compiled for the timed shape alone; other shapes ran eagerly"}
 
     def write(folder: Path) -> dict[str, Any]:
-        model, given = lane.module(*form)
+        model, given = lane.runnable(*form)
         program = export_program(model, given, lane.inputs.shapes)
         program.example_inputs = None  # example.pt has them
         with quietly():
@@ -103,6 +105,8 @@ def _pytorch(subject: Subject, variant: Variant) -> Built:
 
 
 def _torch_tensorrt(subject: Subject, variant: Variant) -> Built:
+    if variant.precision == "int8" and libraries.is_rtx():
+        raise Unavailable("Torch-TensorRT has no INT8 under TensorRT-RTX. Use tensorrt:int8.")
     torch_tensorrt = libraries.import_torch_tensorrt()
     inputs = subject.inputs_for(variant.precision).call
     model, given = subject.as_module().module(variant.precision, variant.rules)

@@ -58,6 +58,7 @@ def benchmark(
     keep_fp32: Sequence[str] = (),
     search_seconds: float = tuned.SECONDS,
     exact: bool = False,
+    calibration: Sequence[Inputs] = (),
 ) -> Results:
     """Build, check and time a module or an ONNX file on each back end, and return the rows.
 
@@ -69,6 +70,13 @@ def benchmark(
 
     A file is checked against `reference`, a module or its outputs, and in FP16 leaves `keep_fp32`
     as it is. A `+tuned` back end searches for `search_seconds`, with only `exact` rules if asked.
+    One in "int8" or "fp8" is calibrated on the calls in `calibration`, and needs `score` or
+    `tolerance`.
+
+    Example:
+
+        results = benchmark(model, x, backends=["torch.compile", "tensorrt+tuned"], save="winner")
+        print(recommend(results))
     """
     device = device or ("cuda" if machine.gpu() else "cpu")
     if device not in ("cuda", "cpu"):
@@ -86,10 +94,13 @@ def benchmark(
     results.require_live()
 
     with tempfile.TemporaryDirectory() as scratch, _cudnn_benchmarking():
-        subject = subject_of(model, inputs, shapes, device, Path(scratch), reference, keep_fp32)
+        extras = reference, keep_fp32, calibration
+        subject = subject_of(model, inputs, shapes, device, Path(scratch), *extras)
         if folder and subject.file:
             require_unread(folder, [subject.file])
         variants = list(dict.fromkeys(subject.variants(backends, precision)))
+        for variant in variants:
+            subject.require_judge(variant.precision, score is not None or tolerance is not None)
         settings = {"score": score, "tolerance": tolerance, "mismatch": mismatch}
         trial = subject.trial(results, check_inputs, model=name or subject.name, **settings)
         timing = {"seconds": seconds, "repetitions": repetitions}
@@ -128,10 +139,9 @@ def recommend(results: Results, **where: Any) -> str:
     for label, row in baselines.items():
         text += f"; {results.speedup(best, row):.2f}x {label}"
     margin = results.speedup(best, others[0]) - 1 if others else math.inf
-    if others and tied(best, others[0]):
-        text += ". That is a tie, inside their spread, so take the one that is simpler to ship"
-    elif margin < 0.05:
-        text += ". Those two are within 5%, so take the one that is simpler to ship"
+    if others and (tied(best, others[0]) or margin < 0.05):
+        choice = next((row for row in (best, others[0]) if row.get("saved")), best)
+        text += f". That is a tie, inside their spread or 5%, so take {choice['label']}"
     for row in rows:
         if row.get("saved") and row is not best:
             text += f". Saved instead, as the fastest in its saved form: {row['label']}"

@@ -16,6 +16,7 @@ from nbhelpers.errors import BadInput
 from nbhelpers.measuring.agreement import compare
 from nbhelpers.measuring.cases import Call, copied
 from nbhelpers.measuring.results import Results
+from nbhelpers.measuring.tensors import EIGHT_BITS, tensors_in
 from nbhelpers.measuring.trial import Trial
 from nbhelpers.runtimes.advice import explain
 from nbhelpers.runtimes.exporting import calls, sizes
@@ -43,6 +44,7 @@ class Subject(ABC):
     inputs: ModelInputs
     device: str
     scratch: Path
+    calibration: Sequence[Any]  # calls like the inputs, for 8 bits
     file: Path | None = field(default=None, kw_only=True)  # the user's
     unchecked: str = field(default="", kw_only=True)  # why its first variant proves nothing
     caveats: list[str] = field(default_factory=list, init=False)  # for a saved folder
@@ -73,6 +75,21 @@ class Subject(ABC):
 
     @abstractmethod
     def _write_onnx(self, path: Path, precision: str, rules: Sequence[str]) -> Path: ...
+
+    def require_judge(self, precision: str, judged: bool) -> None:
+        """Refuse at once to make 8 bits with no data to calibrate on, or no way to judge them."""
+        if precision not in EIGHT_BITS or precision == self.precision_for(None):
+            return
+        if not (isinstance(self.calibration, list | tuple) and self.calibration):
+            raise BadInput("8 bits need a list of typical calls: calibration=, or --calibrate.")
+        if not judged:
+            raise BadInput(
+                "8 bits move every output. Say how to judge them: by your task's metric (score=, "
+                "or --compute-accuracy), or by the error that you accept (tolerance=, --tolerance)."
+            )
+
+    def named(self, call: Any, name: str) -> dict[str, torch.Tensor]:
+        return calls.in_order(call, list(self.inputs.examples), f"{name} must have")
 
     def onnx(self, precision: str, rules: Sequence[str] = (), name: str = "") -> Path:
         """Return the model as an ONNX file, in this precision and with these rules."""
@@ -123,12 +140,12 @@ class Subject(ABC):
         numbered = ["output"] if len(names) == 1 else [f"output_{n}" for n in range(len(names))]
         outputs = [name or number for name, number in zip(names, numbered, strict=True)]
         outputs = [f"{name}_{n}" if name in outputs[:n] else name for n, name in enumerate(outputs)]
-        return Keeper(trial, outputs, folder, source, self.unchecked, self.caveats)
+        samples = sum(len(torch.atleast_1d(tensors_in(call)[0])) for call in self.calibration)
+        return Keeper(trial, outputs, folder, source, self.unchecked, self.caveats, samples)
 
     def _admit(self, given: Any, name: str) -> Call:
         """Return the tensors of a further call, in the order and the types of the first."""
-        tensors = calls.in_order(given, list(self.inputs.examples), f"{name} must have")
-        specs = self.inputs_for("fp32").specs
+        tensors, specs = self.named(given, name), self.inputs_for("fp32").specs
         try:
             return tuple(admit_all(specs, (), tensors, torch.device(self.device)))
         except BadInput as error:

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,16 +14,19 @@ from nbhelpers.benchmarking.variant import Variant, runnable_here
 from nbhelpers.errors import BadInput
 from nbhelpers.measuring.complexity import count
 from nbhelpers.measuring.distance import limit_for
-from nbhelpers.measuring.tensors import DTYPES, tensors_in
+from nbhelpers.measuring.tensors import DTYPES, EIGHT_BITS, float_type, tensors_in
 from nbhelpers.runtimes import plain_onnx
 from nbhelpers.runtimes.baselines import cast
 from nbhelpers.runtimes.exporting import calls, tracing
+from nbhelpers.runtimes.exporting.eight_bits import quantize
 from nbhelpers.runtimes.exporting.export import export_onnx
 from nbhelpers.runtimes.exporting.half import onnx_to_fp16
+from nbhelpers.runtimes.exporting.quantize import quantize_int8
 from nbhelpers.runtimes.inputs import ModelInputs, Shapes, as_ranges
 from nbhelpers.runtimes.onnx_file import OnnxFile
 from nbhelpers.runtimes.running.ort_runner import OrtRunner
 from nbhelpers.shipping.verify import OWN_REFERENCE
+from nbhelpers.tuning.eight_bit_products import use_eight_bit_kernels
 from nbhelpers.tuning.rules import Graph, apply_rules
 
 
@@ -35,6 +38,7 @@ def subject_of(
     scratch: Path,
     reference: Any = None,
     keep_fp32: Sequence[str] = (),
+    calibration: Sequence[Any] = (),
 ) -> Subject:
     """Tell a module from a file. Nothing after this asks which it was."""
     module, ranges = tracing.runnable(model), as_ranges(shapes)
@@ -50,17 +54,17 @@ def subject_of(
             raise BadInput("reference= is for an ONNX file. A module's is itself, in FP32.")
         place = described(calls.name_inputs(module, given), ranges), device, scratch
         arguments, by_keyword = calls.arguments(module, given), isinstance(given, Mapping)
-        return ModuleSubject(type(model).__name__, *place, module, arguments, by_keyword)
+        facts = module, arguments, by_keyword
+        return ModuleSubject(type(model).__name__, *place, calibration, *facts)
     if not isinstance(model, str | Path):
         raise BadInput(f"The model must be an nn.Module or an ONNX file, not {type(model)}.")
     file = OnnxFile(model)
     tensors = calls.in_order(given, [v.name for v in file.inputs], f"{file.path.name} takes")
     open_inputs = [spec.name for spec in file.specs if spec.low != spec.high]
     fixed = {name: [list(tensors[name].shape)] * 3 for name in open_inputs}
-    place = described(tensors, fixed | ranges), device, scratch
-    facts: Any = {"file": file.path, "unchecked": OWN_REFERENCE if reference is None else ""}
-    by_keyword = isinstance(given, Mapping)
-    return FileSubject(file.path.name, *place, file, reference, by_keyword, keep_fp32, **facts)
+    place = file.path.name, described(tensors, fixed | ranges), device, scratch, calibration
+    known: Any = {"file": file.path, "unchecked": OWN_REFERENCE if reference is None else ""}
+    return FileSubject(*place, file, reference, isinstance(given, Mapping), keep_fp32, **known)
 
 
 @dataclass
@@ -70,10 +74,11 @@ class ModuleSubject(Subject):
     model: torch.nn.Module
     arguments: dict[str, Any]
     by_keyword: bool
+    quantized: dict[str, torch.nn.Module] = field(default_factory=dict)
 
     def variants(self, names: Sequence[str] | None, precision: str | None) -> list[Variant]:
         if names is None:
-            names = runnable_here(self.device)
+            names = runnable_here(self.device, precision)
             precision = precision or ("fp16" if self.device == "cuda" else "fp32")
         return [
             Variant("eager", "fp32"),
@@ -84,7 +89,7 @@ class ModuleSubject(Subject):
         return wanted or "fp32"
 
     def inputs_for(self, precision: str) -> ModelInputs:
-        return self.inputs.in_type(DTYPES[precision])
+        return self.inputs.in_type(float_type(precision))
 
     def tolerance_for(self, precision: str, given: float | None) -> float | None:
         return given
@@ -98,24 +103,39 @@ class ModuleSubject(Subject):
         if others or batch % 2 or self.inputs.axes:
             return None
         half = ModelInputs({name: x[: batch // 2] for name, x in self.inputs.examples.items()})
-        return self._made.setdefault("half", replace(self, inputs=half))
+        return self._made.setdefault("half", replace(self, inputs=half))  # it shares `quantized`
 
     def graph(self, precision: str) -> Graph:
         if ("graph", precision) not in self._made:
             self._made["graph", precision] = Graph(*self.module(precision), self.inputs.shapes)
         return self._made["graph", precision]
 
-    def module(
-        self, precision: str, rules: Sequence[str] = (), channels_last: bool = False
-    ) -> tuple[Any, Any]:
+    def module(self, precision: str, rules: Sequence[str] = ()) -> tuple[Any, Any]:
         """Return a copy of the module in this precision, with these rules, and its arguments."""
         inputs = self.inputs_for(precision)
         if rules:
-            model, _ = apply_rules(self.graph(precision), rules)
-            return cast(model, None, channels_last), inputs.call
-        given = self.arguments | inputs.examples
-        model = cast(self.model, DTYPES[precision], channels_last, self.device)
-        return model, given if self.by_keyword else list(given.values())
+            return apply_rules(self.graph(precision), rules)[0], inputs.call
+        if precision in EIGHT_BITS and precision not in self.quantized:
+            wide = cast(self.model, torch.float32, device=self.device)
+            typical = [
+                self._with(self.named(c, "A call to calibrate on")) for c in self.calibration
+            ]
+            self.quantized[precision] = quantize(wide, typical, precision)
+        model, dtype = self.quantized.get(precision, self.model), float_type(precision)
+        return cast(model, dtype, device=self.device), self._with(inputs.examples)
+
+    def runnable(self, precision: str, rules: Sequence[str], channels_last: bool) -> Any:
+        """As `module`, in the form that PyTorch itself runs best."""
+        if precision in EIGHT_BITS:
+            model = use_eight_bit_kernels(apply_rules(self.graph(precision), rules)[0])
+            given = self.inputs_for(precision).call
+        else:
+            model, given = self.module(precision, rules)
+        return cast(model, None, channels_last), given
+
+    def _with(self, tensors: Mapping[str, torch.Tensor]) -> Any:
+        given = {**self.arguments, **tensors}
+        return given if self.by_keyword else list(given.values())
 
     def _reference(self) -> Reference:
         form, inputs = self.module("fp32"), self.inputs_for("fp32")
@@ -145,7 +165,9 @@ class FileSubject(Subject):
 
     def variants(self, names: Sequence[str] | None, precision: str | None) -> list[Variant]:
         if names is None:
-            names = [n for n in runnable_here(self.device) if "onnx" in n or n == "tensorrt"]
+            names = [
+                n for n in runnable_here(self.device, precision) if "onnx" in n or n == "tensorrt"
+            ]
         variants = [Variant("onnxruntime", self.model.precision)]
         for name in names:
             asked = Variant.parse(name, None, self.device)
@@ -156,8 +178,8 @@ class FileSubject(Subject):
 
     def precision_for(self, wanted: str | None) -> str:
         own = self.model.precision
-        if wanted not in (None, own) and (own, wanted) != ("fp32", "fp16"):
-            raise BadInput(f"This ONNX file is in {own}, and only fp32 converts, to fp16 alone.")
+        if wanted not in (None, own) and not (own == "fp32" and wanted in ("fp16", "int8")):
+            raise BadInput(f"This ONNX file is in {own}, and only fp32 converts, to fp16 or int8.")
         return wanted or own
 
     def inputs_for(self, precision: str) -> ModelInputs:
@@ -206,4 +228,6 @@ class FileSubject(Subject):
     def _write_onnx(self, path: Path, precision: str, rules: Sequence[str]) -> Path:
         if precision == self.model.precision:
             return plain_onnx.write(plain_onnx.read_plain(self.model), path)
+        if precision == "int8":
+            return quantize_int8(self.model.path, self.calibration, path)
         return onnx_to_fp16(self.model.path, path, self.keep_fp32)

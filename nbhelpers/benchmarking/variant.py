@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from nbhelpers.errors import BadInput
-from nbhelpers.measuring.tensors import DTYPES
+from nbhelpers.measuring.tensors import DTYPES, EIGHT_BITS
 from nbhelpers.runtimes import libraries
 from nbhelpers.runtimes.running.ort_runner import has_provider
 from nbhelpers.runtimes.running.self_test import why_missing
@@ -36,10 +36,10 @@ class Variant:
         backend = name.removesuffix("+tuned")
         half = device == "cuda" and backend not in ("eager", "onnxruntime")
         precision = stated or precision or ("fp16" if half else "fp32")
-        if backend not in BACKENDS or precision not in DTYPES:
+        if backend not in BACKENDS or precision not in DTYPES | EIGHT_BITS:
             raise BadInput(
                 f"There is no back end {text!r} in {precision}. Back ends: {', '.join(BACKENDS)}. "
-                f"Precisions: {', '.join(DTYPES)}."
+                f"Precisions: {', '.join(DTYPES | EIGHT_BITS)}."
             )
         return cls(backend, precision, name != backend)
 
@@ -49,7 +49,7 @@ class Variant:
         return f"{BACKENDS[self.backend][0]} {self.precision.upper()}{tuned}"
 
 
-def runnable_here(device: str) -> list[str]:
+def runnable_here(device: str, precision: str | None) -> list[str]:
     """List every back end that this machine has."""
     names = ["eager", "torch.compile"]
     if has_provider(device):
@@ -57,5 +57,7 @@ def runnable_here(device: str) -> list[str]:
     if device == "cuda" and why_missing("gpu") is None:
         if has_provider("tensorrt") and not libraries.is_rtx():
             names += ["onnxruntime-tensorrt"]
-        names += ["torch-tensorrt", "tensorrt", "tensorrt+tuned", "torch.compile+tuned"]
+        if not (precision == "int8" and libraries.is_rtx()):
+            names += ["torch-tensorrt"]
+        names += ["tensorrt", "tensorrt+tuned", "torch.compile+tuned"]
     return names

@@ -12,7 +12,7 @@ from nbhelpers import machine
 from nbhelpers.benchmarking.run import benchmark, recommend
 from nbhelpers.cli import model_flags
 from nbhelpers.cli.bench_flags import fault_command
-from nbhelpers.cli.bench_models import choose, files_read, made_from
+from nbhelpers.cli.bench_models import calibration, choose, files_read, made_from
 from nbhelpers.cli.chosen import Chosen
 from nbhelpers.display.reports import report
 from nbhelpers.display.tables import caveat, table
@@ -27,7 +27,6 @@ from nbhelpers.runtimes.running.ort_runner import has_provider
 from nbhelpers.shipping.contents import source_in_words
 from nbhelpers.shipping.folder import RESERVED, require_replaceable, require_unread
 from nbhelpers.vision import zoo
-from nbhelpers.vision.imagenet import ImageNetFolder
 
 COLUMNS = "precision median_ms p99_ms speedup saved_ms per_second memory_mb build_s error ran"
 
@@ -63,11 +62,6 @@ def _bench(args: argparse.Namespace) -> int:
     }
     _check_outputs(args, [folder for folder in folders.values() if folder])
     chosen = choose(args)
-    print(f"Model: {chosen.source}")
-    own = args.num_classes not in (None, 1000)
-    images = ImageNetFolder(args.imagenet, chosen.transform, own) if args.imagenet else None
-    if images and own:
-        print("Classes, numbered from 0:", ", ".join(images.classes))
     if args.verbose:
         _print_modules(chosen, batches[0])
     if args.all and args.device != "cpu" and machine.gpu() and not has_provider("cuda"):
@@ -78,7 +72,7 @@ def _bench(args: argparse.Namespace) -> int:
     results.args, problems, saved = args, [], []
     same = "precision device repetitions tolerance mismatch search_seconds exact"
     options: Any = {name: getattr(args, name) for name in same.split()}
-    options |= {"keep_fp32": args.keep_fp32 or (), "score": images.score if images else None}
+    options |= {"keep_fp32": args.keep_fp32 or (), "score": chosen.score}
     for batch in batches:
         done = len(results.rows)
         try:
@@ -91,6 +85,7 @@ def _bench(args: argparse.Namespace) -> int:
                 shapes=chosen.shapes(inputs),
                 check_inputs=chosen.further_calls(inputs),
                 reference=chosen.reference_at(batch),
+                calibration=calibration(chosen, args, inputs),
                 save=folders[batch],
                 results=results,
                 **options,

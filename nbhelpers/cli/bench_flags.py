@@ -21,11 +21,10 @@ def add(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s --model NAME [--inputs FILE] [--all] [--save DIR] [other flags]"
     model_flags.add(parser)
     _add_own(parser)
-    older = model_flags.add_older_spellings(parser)
-    older.add_argument("--imagenet", metavar="DIR", type=path, help="--images")
 
 
 def _add_own(parser: argparse.ArgumentParser) -> None:
+    model_flags.add_accuracy(parser)
     flag = parser.add_argument_group("back ends (the reference always runs first)").add_argument
     flag("--all", action="store_true", help="every back end that this machine can run")
     flag("--backend", action="append", metavar="NAME", help="any, by name: tensorrt+tuned:fp16")
@@ -41,14 +40,12 @@ def _add_own(parser: argparse.ArgumentParser) -> None:
     flag("--device", choices=("cuda", "cpu"), help="default: cuda where there is a GPU")
     flag("--repetitions", type=size, default=100, metavar="N", help="timed calls (100)")
 
-    flag = parser.add_argument_group("output and accuracy").add_argument
+    flag = parser.add_argument_group("output").add_argument
     flag("--save", metavar="DIR", type=path, help="keep the fastest that passed, and run.py")
     flag("--report", metavar="FILE", type=path, help="write a report: .html, or else Markdown")
     flag("--json", metavar="FILE", type=path, help="write a results file; - is standard output")
     flag("--csv", metavar="FILE", type=path, help="write the rows for a spreadsheet")
     flag("--verbose", action="store_true", help="MACs and output shape of each module")
-    flag("--compute-accuracy", action="store_true", help="top-1 and top-5 on every back end")
-    flag("--images", dest="imagenet", metavar="DIR", type=path, help="a folder for each class")
 
     flag = parser.add_argument_group("looking up a name").add_argument
     flag("--list-models", action="store_true", help="list the names that --model takes")
@@ -69,10 +66,9 @@ def fault_command(args: argparse.Namespace, row: Mapping[str, Any]) -> str:
     if not model_flags.kind(args):
         return "nbhelpers.find_fault, on the model's ONNX file"
     _add_own(own := argparse.ArgumentParser(allow_abbrev=False))
-    own.add_argument("--imagenet")
     own.add_argument("--precision")
     _, words = own.parse_known_args(shlex.split(args.command_line)[2:])
-    if row["precision"] in model_flags.PRECISIONS:  # an INT8 file is built as it is
+    if row["precision"] in model_flags.PRECISIONS:
         words += ["--precision", row["precision"]]
     if len(model_flags.batches(args)) > 1:
         words += ["--batch-size", str(row["batch"])]  # the last one counts
@@ -98,13 +94,6 @@ def conflict(args: argparse.Namespace) -> str | None:
             "--all already includes --onnx, --tensorrt and every --backend",
         ),
         (args.tensorrt and args.device == "cpu", "--tensorrt cannot run with --device cpu"),
-        (args.compute_accuracy and not args.imagenet, "--compute-accuracy needs --images DIR"),
-        (args.imagenet and not args.compute_accuracy, "--images needs --compute-accuracy"),
-        (
-            args.compute_accuracy and model_flags.kind_with_weights(args) not in ("zoo", None),
-            "--compute-accuracy cannot know your own model's preprocessing; "
-            "call nbhelpers.benchmark(score=...) instead",
-        ),
         (
             args.attention and (args.patch_size or 16) > (args.image_size or 224),
             "--patch-size is larger than --image-size",

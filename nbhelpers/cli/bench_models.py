@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import math
 import os
 import sys
 from collections.abc import Mapping
@@ -16,6 +17,7 @@ from nbhelpers.cli.bench_flags import BLOCK_SIZES
 from nbhelpers.cli.chosen import Chosen, at_batch, random_inputs, require_room
 from nbhelpers.cli.onnx_models import from_onnx
 from nbhelpers.errors import BadInput, brief
+from nbhelpers.loading import in_groups
 from nbhelpers.measuring.cases import resized
 from nbhelpers.measuring.tensors import tensors_in
 from nbhelpers.paths import existing_file
@@ -26,8 +28,12 @@ from nbhelpers.runtimes.onnx_file import OnnxFile
 from nbhelpers.runtimes.running.ort_runner import OrtRunner
 from nbhelpers.shipping.contents import Facts, describe_source
 from nbhelpers.tensor_files import load_weights, read_tensors
+from nbhelpers.vision.imagenet import ImageNetFolder
+from nbhelpers.vision.images import images_in, load_image
 from nbhelpers.vision.small import TransformerBlock, small_cnn
 from nbhelpers.vision.zoo import Classifier, load_classifier
+
+CALIBRATION_IMAGES = 128
 
 
 def choose(args: argparse.Namespace) -> Chosen:
@@ -51,7 +57,31 @@ def choose(args: argparse.Namespace) -> Chosen:
         _add_reference(chosen, args)
     elif made_up:
         chosen.source += ", on random inputs"
+    print(f"Model: {chosen.source}", flush=True)
+    if args.imagenet:
+        own = args.num_classes not in (None, 1000)
+        images = ImageNetFolder(args.imagenet, chosen.transform, own)
+        chosen.score = images.score
+        if own:
+            print("Classes, numbered from 0:", ", ".join(images.classes))
     return chosen
+
+
+def calibration(chosen: Chosen, args: argparse.Namespace, inputs: Any) -> list[Any]:
+    """Return the calls of --calibrate: each file's, and a spread of each folder's images."""
+    calls, batch = [], len(torch.atleast_1d(tensors_in(inputs)[0]))
+    for path in args.calibrate or ():
+        if not path.is_dir():
+            calls.append(at_batch(_read_call(path, "calibration file"), None))
+            continue
+        files = images_in(path)
+        if not (files and chosen.transform):
+            cause = "this model's preprocessing is not known" if files else "it holds no images"
+            raise BadInput(f"Cannot calibrate on {path}: {cause}. Give a file of tensors.")
+        files = files[:: math.ceil(len(files) / CALIBRATION_IMAGES)]
+        groups = [group for group in in_groups(files, batch) if len(group) == batch] or [files]
+        calls += [torch.stack([chosen.transform(load_image(f)) for f in group]) for group in groups]
+    return calls
 
 
 def made_from(chosen: Chosen, args: argparse.Namespace) -> Facts:
@@ -67,7 +97,8 @@ def made_from(chosen: Chosen, args: argparse.Namespace) -> Facts:
 def files_read(args: argparse.Namespace) -> list[Path]:
     """List the files that the flags name, with the weights of each ONNX file among them."""
     named = [getattr(args, "file", None), args.onnx_model, args.model, args.weights, args.reference]
-    files = [model_flags.path(name) for name in (*named, *(args.inputs or ())) if name]
+    tensors = [*(args.inputs or ()), *(args.calibrate or ())]
+    files = [model_flags.path(name) for name in (*named, *tensors) if name]
     graphs = [OnnxFile(file) for file in files if model_flags.kind_of(file.name) == "onnx"]
     return files + [weights for graph in graphs for weights in graph.weight_files]
 

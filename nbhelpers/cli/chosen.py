@@ -34,6 +34,7 @@ class Chosen:
     further: list[Any] = field(default_factory=list)
     ranges: Shapes = field(default_factory=dict)
     batch_range: list[int] | None = None
+    score: Any = None
     tokenizer: Path | None = None
     open_batch: list[str] | None = None  # the inputs whose first axis may vary; None is all
     reference: Any = None  # of an ONNX file: something to call, or the outputs that it must give

@@ -15,11 +15,13 @@ from nbhelpers.benchmarking.subject import Subject
 from nbhelpers.benchmarking.subjects import subject_of
 from nbhelpers.benchmarking.variant import Variant
 from nbhelpers.cli import model_flags
-from nbhelpers.cli.bench_models import choose, files_read, made_from
+from nbhelpers.cli.bench_models import calibration, choose, files_read, made_from
 from nbhelpers.cli.chosen import Chosen
 from nbhelpers.errors import BadInput, BuildFailed, NbhelpersError, WrongAnswer
 from nbhelpers.measuring.cases import Call, like
+from nbhelpers.measuring.distance import limit_for
 from nbhelpers.measuring.results import Results, Row, failed_row
+from nbhelpers.measuring.tensors import EIGHT_BITS, tensors_in
 from nbhelpers.measuring.trial import Trial
 from nbhelpers.paths import is_stream, write_whole
 from nbhelpers.runtimes.building.build import build_engine
@@ -49,6 +51,7 @@ class _Job:
     precision: str
     path: Path
     outcome: Row = field(default_factory=Row)  # of the last check
+    answer: Any = None  # to the timed input, in that check
 
     @property
     def tolerance(self) -> float | None:
@@ -58,7 +61,7 @@ class _Job:
     def trial(self) -> Trial:
         further = self.chosen.further_calls(self.subject.inputs.examples)
         limits = {"tolerance": self.tolerance, "mismatch": self.args.mismatch}
-        return self.subject.trial(Results(), further, **limits)
+        return self.subject.trial(Results(), further, score=self.chosen.score, **limits)
 
     def build(self) -> Plan:
         workarounds = not self.args.no_workarounds
@@ -79,8 +82,11 @@ class _Job:
             return
         if outcome["reason"]:
             raise WrongAnswer(f"Nothing was written. {runner.what_ran()}: {outcome['reason']}")
+        self.answer = tensors_in(runner(*self.subject.inputs_for(self.precision).call))
+        if "gate" in outcome:
+            print(f"It keeps {outcome['gate']}, and loses {outcome['drop']:.2f} points.")
         size = "" if outcome["error"] is None else f", with error {outcome['error']:.1e}"
-        print(f"It agrees{size}. Checked on {outcome['checked']}. {self.subject.unchecked}")
+        print(f"It passes{size}. Checked on {outcome['checked']}. {self.subject.unchecked}")
 
     def check_onnx(self, must_load: bool) -> None:
         try:
@@ -121,7 +127,7 @@ def build(args: argparse.Namespace) -> int:
         print("Building the engine", flush=True)
         plan = job.build()
         if reason := why_missing("gpu"):
-            if args.save or args.reference:
+            if args.save or args.reference or job.precision in EIGHT_BITS:
                 job.check_onnx(must_load=False)
             print(f"The engine is NOT CHECKED, since it cannot run here: {reason}.")
         else:
@@ -141,10 +147,14 @@ def _save(job: _Job, plan: Plan, has_run: bool) -> None:
     keeper.caveats += [] if has_run else [NOT_RUN]
     label, reason = Variant("tensorrt", precision).label, "nbhelpers build times nothing"
     fields = job.trial.fields | {"precision": precision, "model": job.chosen.name}
-    row = failed_row(label, "tensorrt", reason, device="cuda", cuda_graph=True, **fields)
-    row["status"], inputs = "not timed", job.subject.inputs_for(precision)
-    candidate = Candidate(row, partial(write_plan, plan, job.path), inputs, job.tolerance)
-    keeper.keep_untimed(candidate, job.outcome.get("excused", []))
+    row = job.outcome | failed_row(label, "tensorrt", reason, device="cuda", **fields)
+    row |= {"status": "not timed", "cuda_graph": True}
+    tolerance, inputs = job.tolerance, job.subject.inputs_for(precision)
+    if "gate" in row and row["excused"]:
+        # The stored answer is then this graph's own, and the target will round it another way.
+        tolerance = max(tolerance or limit_for(inputs.call[0].dtype), 2 * (row["error"] or 0))
+    candidate = Candidate(row, partial(write_plan, plan, job.path), inputs, tolerance)
+    keeper.keep_untimed(candidate, job.answer)
 
 
 def find_fault(args: argparse.Namespace) -> int:
@@ -183,12 +193,13 @@ def _job(args: argparse.Namespace) -> Iterator[_Job]:
         if not written.isdisjoint(path.resolve() for path in files_read(args)):
             raise BadInput(f"{args.out} is what this command reads. Write to another file.")
     chosen = choose(args)
-    print(f"Model: {chosen.source}")
     inputs = chosen.inputs(batch := model_flags.batches(args)[0])
     with tempfile.TemporaryDirectory() as folder:
         settings = "cpu", Path(folder), chosen.reference_at(batch), args.keep_fp32 or ()
         subject = subject_of(chosen.model, inputs, chosen.shapes(inputs), *settings)
+        subject.calibration = calibration(chosen, args, inputs)
         precision = subject.precision_for(args.precision)
+        subject.require_judge(precision, chosen.score is not None or args.tolerance is not None)
         name = args.out.name if args.command == "export" else ""
         print(f"Writing it as ONNX, in {precision}", flush=True)
         path = subject.onnx(precision, getattr(args, "rules", None) or (), name)

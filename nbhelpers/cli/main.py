@@ -38,7 +38,7 @@ def parser() -> argparse.ArgumentParser:
         flag[name]("file", type=path, nargs="?", metavar="FILE.onnx", help="or give --model")
         flag[name]("--out", type=path, metavar="FILE", required=name == "export")
         model_flags.add(commands.choices[name])
-        model_flags.add_older_spellings(commands.choices[name])
+    model_flags.add_accuracy(commands.choices["build"])
     flag["build"]("--save", type=path, metavar="DIR", help="write a folder with run.py")
     flag["find-fault"]("--rules", nargs="+", metavar="RULE", help="rewrite as a +tuned row did")
     for name in ("build", "find-fault"):

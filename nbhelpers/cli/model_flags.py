@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 MAX_SIZE = 100_000
-PRECISIONS = ("fp32", "fp16", "bf16")
+PRECISIONS = ("fp32", "fp16", "bf16", "int8", "fp8")
 TENSOR_FILES = (".pt", ".pth", ".npy", ".npz", ".safetensors")
 INPUT_TYPES = ("float32", "int64", "int32", "uint8", "bool")
 
@@ -54,6 +54,7 @@ def named_range(text: str) -> tuple[str, list[list[int]]]:
 
 
 def add(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(imagenet=None, compute_accuracy=False)
     flag = parser.add_argument_group("your model").add_argument
     flag(
         "--model",
@@ -61,10 +62,13 @@ def add(parser: argparse.ArgumentParser) -> None:
         help="a timm or torchvision name (choose with timm:NAME or torchvision:NAME); a Hugging "
         "Face id or folder; a .pt2 or .onnx file; or package.module:factory, a function of yours",
     )
+    flag("--onnx-model", metavar="FILE", type=path, help="an older spelling, for an ONNX file")
     flag("--weights", metavar="FILE", type=path, help="your checkpoint or safetensors file")
     flag("--num-classes", type=size, metavar="N", help="how many outputs those weights have")
     flag("--no-pretrained", action="store_true", help="random weights; none are downloaded")
     flag("--precision", choices=PRECISIONS)
+    typical = "for 8 bits: a folder of images, or a file as for --inputs; may be repeated"
+    flag("--calibrate", type=path, metavar="PATH", action="append", help=typical)
     flag("--keep-fp32", nargs="+", metavar="NODE", help="ONNX nodes or operators to leave in FP32")
     flag(
         "--reference",
@@ -89,10 +93,11 @@ def add(parser: argparse.ArgumentParser) -> None:
     flag("--range", type=named_range, metavar="NAME=MIN,OPT,MAX", help=axes, **many)
 
 
-def add_older_spellings(parser: argparse.ArgumentParser) -> Any:
-    group = parser.add_argument_group("older spellings")
-    group.add_argument("--onnx-model", metavar="FILE", type=path, help="--model, for an ONNX file")
-    return group
+def add_accuracy(parser: argparse.ArgumentParser) -> None:
+    flag = parser.add_argument_group("accuracy").add_argument
+    flag("--compute-accuracy", action="store_true", help="judge by top-1, and show top-5")
+    folder: Any = {"dest": "imagenet", "metavar": "DIR", "help": "a folder for each class"}
+    flag("--images", "--imagenet", type=path, **folder)
 
 
 def kind(args: argparse.Namespace) -> str | None:
@@ -146,6 +151,13 @@ def conflict(args: argparse.Namespace) -> str | None:
         ),
         (single and len(batches(args)) > 1, "--batch-size: give one, or a --batch-range"),
         (any(not low <= (n or low) <= high for n in batches(args)), "--batch-size is out of range"),
+        (args.compute_accuracy and not args.imagenet, "--compute-accuracy needs --images DIR"),
+        (args.imagenet and not args.compute_accuracy, "--images needs --compute-accuracy"),
+        (
+            args.compute_accuracy and weighted not in ("zoo", None),
+            "--compute-accuracy cannot know your own model's preprocessing; "
+            "call nbhelpers.benchmark(score=...) instead",
+        ),
         (args.mismatch > 1, "--mismatch is a share, from 0 to 1"),
         (args.input_shape and source in ("zoo", None), "--input-shape: only for your own model"),
         (source == "outputs", "--model names the architecture; give its checkpoint as --weights"),

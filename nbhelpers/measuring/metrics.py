@@ -83,6 +83,7 @@ def weigh(
             lost = sign * (base - value)
             if name == "top1":
                 fields["drop"] = lost
+            fields.setdefault("limit", limit)
             fields.setdefault("gate", f"{name} within {limit:.3g} of {base:.4g}")
             if lost > limit + 1e-9:
                 failures.append(_reason(name, lost, value, base))

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from nbhelpers.measuring.tensors import main_precision, tensors_in
+from nbhelpers.measuring.tensors import EIGHT_BITS, main_precision, tensors_in
 
 EVIDENCE = ("backend", "precision", "ran", "engines", "cuda_graph")
 
@@ -86,6 +86,8 @@ def _read_calls(fn: Callable[..., Any], inputs: tuple[Any, ...], calls: Counter[
     weights = list(fn.parameters()) if isinstance(fn, torch.nn.Module) else []
     tensors = weights or tensors_in(inputs)
     device, precision = tensors[0].device.type if tensors else None, main_precision(tensors)
+    types = {weight.dtype for weight in weights}
+    precision = next((name for name, dtype in EIGHT_BITS.items() if dtype in types), precision)
     replayed = count("CUDAGraph.replay") > 0
     for backend, ending in [
         ("torch-tensorrt", "TorchTensorRTModule.forward"),

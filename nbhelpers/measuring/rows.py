@@ -38,6 +38,8 @@ class Row(TypedDict, total=False):
     excused: list[str]
     metrics: list[str]
     gate: str
+    limit: float
+    images: int
     drop: float
     ran: str
     engines: int

@@ -8,6 +8,12 @@ import numpy as np
 import torch
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+EIGHT_BITS = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
+
+
+def float_type(precision: str) -> torch.dtype:
+    """Return the type of a model's floats. In 8 bits, what is not quantised is in FP16."""
+    return torch.float16 if precision in EIGHT_BITS else DTYPES[precision]
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:

@@ -70,6 +70,11 @@ def require_gpu(what: str) -> None:
         raise Unavailable(f"{what} needs an NVIDIA GPU, and {reason}. Run: nbhelpers doctor")
 
 
+def require_card_for(precision: str) -> None:
+    if precision == "fp8" and (gpu := machine.gpu()) and Version(gpu[1]) < Version("8.9"):
+        raise Unavailable(f"FP8 needs an Ada card (RTX 40, L4) or later, not {gpu[0]}. Use INT8.")
+
+
 def is_rtx(at_least: str = "0") -> bool:
     trt = import_tensorrt()
     return runtime.is_rtx(trt) and Version(trt.__version__) >= Version(at_least)

@@ -4,9 +4,9 @@ import json
 import runpy
 import shutil
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from nbhelpers.errors import BadInput, WrongAnswer
 from nbhelpers.measuring.cases import copied, like
 from nbhelpers.measuring.memory import release_unused
 from nbhelpers.measuring.results import Results, Row, passed
-from nbhelpers.measuring.tensors import tensors_in
+from nbhelpers.measuring.tensors import EIGHT_BITS, tensors_in
 from nbhelpers.measuring.trial import Trial
 from nbhelpers.progress import quietly
 from nbhelpers.runtimes.advice import explain
@@ -27,6 +27,8 @@ from nbhelpers.shipping import contents
 from nbhelpers.shipping import folder as on_disk
 from nbhelpers.shipping.contents import Facts
 from nbhelpers.shipping.folder import TOKENIZER
+
+SAMPLES_IN_A_LIMIT = 10  # changed answers go both ways, so a few say little
 
 
 @dataclass
@@ -55,7 +57,8 @@ class Keeper:
     folder: Path
     source: Facts
     unchecked: str
-    caveats: list[str] = field(default_factory=list)
+    caveats: list[str]
+    calibrated_on: int  # samples
 
     def keep_fastest(self, tried: list[Candidate], shown: Results) -> None:
         """Time saved forms, the fastest row first, until no row left could beat the best."""
@@ -87,11 +90,12 @@ class Keeper:
                 except Exception as error:  # a full disk, or a file put there in the meantime
                     best[0].update({"saved": False, "save_error": explain(error)})
 
-    def keep_untimed(self, candidate: Candidate, excused: list[str]) -> None:
-        """Save a variant that may be unable to run here, with the reference's answers."""
+    def keep_untimed(self, candidate: Candidate, answer: Any) -> None:
+        """Save a variant that may be unable to run here. Its graph gave `answer`, if it ran."""
         with tempfile.TemporaryDirectory() as scratch:
             facts = self._stage(candidate, staging := Path(scratch, "staged"))
-            self._write_examples(candidate, staging, facts, excused, None)
+            excused = candidate.row.get("excused", [])
+            self._write_examples(candidate, staging, facts, excused, answer)
             self._finish(candidate.row, staging, facts, Results([candidate.row]))
 
     def _reason_to_leave(self, winner: Row, rows: list[Row]) -> str | None:
@@ -190,7 +194,8 @@ class Keeper:
             for spec in facts["inputs"]
             if max(spec["multiple_of"], default=1) > 1
         ]
-        facts["caveats"] = [text for text in (*self.caveats, unchecked, *steps) if text]
+        caveats = [*self.caveats, unchecked, *steps, *self._account_of_eight_bits(row)]
+        facts["caveats"] = [text for text in caveats if text]
         facts["unchecked"] = bool(unchecked)
         notes = [f"Saved: {row['label']}. To check it on this machine: python run.py"]
         notes += [*facts["caveats"], contents.source_in_words(self.source)]
@@ -208,6 +213,16 @@ class Keeper:
             if name in earlier.get("files", ()) and (self.folder / name).exists():
                 shutil.copy2(self.folder / name, staging / f"{name}.old")  # it may have been edited
         on_disk.replace_with(self.folder, staging)
+
+    def _account_of_eight_bits(self, row: Row) -> Iterator[str]:
+        if row["precision"] not in EIGHT_BITS or not self.calibrated_on:
+            return
+        yield f"Calibrated to {row['precision']} on the peaks of {self.calibrated_on} samples."
+        judge = row.get("gate", f"a stated tolerance of {self.trial.tolerance}")
+        count = row.get("images", 0 if "gate" in row else row["batch"])
+        yield f"It was judged by {judge}, on {count or 'an unstated number of'} samples."
+        if "gate" in row and count and count * row["limit"] / 100 < SAMPLES_IN_A_LIMIT:
+            yield f"WARNING: that limit is under {SAMPLES_IN_A_LIMIT} samples, so luck may decide."
 
 
 def _order(facts: Facts, side: str) -> list[int]:

@@ -11,6 +11,7 @@ from torch.export.graph_signature import OutputKind
 
 from nbhelpers.progress import quietly
 from nbhelpers.runtimes.exporting.calls import Inputs
+from nbhelpers.runtimes.exporting.eight_bits import is_quantizer
 from nbhelpers.runtimes.exporting.tracing import Trace
 from nbhelpers.runtimes.inputs import Shapes
 from nbhelpers.vision.rewrites.convs import conv_with
@@ -203,7 +204,7 @@ def _does_nothing(node: Any) -> bool:
 
 
 def _is_constant(node: Any, given: list[Any]) -> bool:
-    if any(isinstance(value, fx.Node | nn.Module) for value in given):
+    if is_quantizer(node) or any(isinstance(value, fx.Node | nn.Module) for value in given):
         return False
     size = node.meta["val"].numel() if torch.is_tensor(node.meta.get("val")) else 0
     room = max([MAX_FOLDED, *(value.numel() for value in given if torch.is_tensor(value))])

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from nbhelpers.runtimes.exporting.eight_bits import is_quantizer
 from nbhelpers.tuning.graph import Graph, arguments, aten, shape
 
 Axes = dict[int, int]  # which axis of each argument, by position, becomes the one that is cut
@@ -74,6 +75,8 @@ def _sources(node: Any, axis: int) -> Axes | None:
         return None
     if torch.Tag.pointwise in getattr(target, "tags", ()) or target is aten._to_copy.default:
         return broadcast(*range(len(node.args)))
+    if is_quantizer(node):
+        return broadcast(0, 1)
     if target is aten.linear.default and back < -1:
         return {0: axis}
     if target is aten.layer_norm.default and back < -len(node.args[1]):

@@ -17,7 +17,7 @@ from nbhelpers.loading import in_groups, read_ahead
 from nbhelpers.measuring.accuracy import hits, in_whole_batches
 from nbhelpers.paths import StrPath
 from nbhelpers.progress import progress
-from nbhelpers.vision.images import SUFFIXES, load_image
+from nbhelpers.vision.images import images_in, load_image
 
 CLASSES = 1000
 KEPT_VALUES = 100_000_000  # a folder this small is decoded once, for every model that it scores
@@ -146,12 +146,8 @@ def _folders(root: Path) -> list[Path]:
 
 def _images(labels: dict[Path, int]) -> list[tuple[Path, int]]:
     """List the images at any depth in each folder, and warn of links that lead nowhere."""
-    found = []
-    for folder in sorted(labels, key=labels.__getitem__):
-        for path in sorted(folder.rglob("*")):
-            hidden = any(part.startswith(".") for part in path.relative_to(folder).parts)
-            if path.suffix.lower() in SUFFIXES and not hidden and not path.is_dir():
-                found.append((path, labels[folder]))
+    found = [(path, n) for folder, n in labels.items() for path in images_in(folder)]
+    found.sort(key=lambda sample: sample[1])
     if lost := [path for path in (*labels, *dict(found)) if not path.exists()]:
         warnings.warn(f"Left out {len(lost)} links to nothing, such as {lost[0]}.", stacklevel=3)
     return [(path, label) for path, label in found if path.exists()]

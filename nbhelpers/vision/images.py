@@ -2,6 +2,7 @@
 
 import io
 from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 import pillow_heif
@@ -40,6 +41,16 @@ def load_image(path: StrPath) -> Image.Image:
     except (OSError, SyntaxError, ValueError, EOFError, RuntimeError) as error:
         problem = f"is damaged or cut short: {error}"
     raise BadInput(f"{path} {problem}.")
+
+
+def images_in(folder: Path) -> list[Path]:
+    """List the image files at any depth, but for hidden ones."""
+    found = []
+    for path in sorted(folder.rglob("*")):
+        hidden = any(part.startswith(".") for part in path.relative_to(folder).parts)
+        if path.suffix.lower() in SUFFIXES and not hidden and not path.is_dir():
+            found.append(path)
+    return found
 
 
 def photo_crops(count: int) -> list[Image.Image]:

@@ -186,7 +186,7 @@ def test_zoo_models_build_or_say_why_not(eval_data):
 
 
 def test_a_plan_says_which_cards_it_is_for(dense_onnx):
-    card = machine.gpu()[0] if machine.gpu() else "any RTX card"
+    card = machine.gpu()[0] if machine.gpu() else "any RTX card from the 30 series on"
     plan = build_engine(dense_onnx(batch=4)[0])
     assert (plan.metadata["runs_on"], f"for {card}:" in repr(plan)) == (card, True)
 
@@ -207,7 +207,8 @@ def test_an_internal_error_is_one_plain_line(conv_onnx, tmp_path, capfd):
     if libraries.is_rtx(at_least="1.7") or not libraries.is_rtx():
         pytest.skip("this TensorRT builds INT8 convolutions")
     path = quantize_int8(conv_onnx, [torch.randn(2, 16, 8, 8)], tmp_path / "int8.onnx")
-    with pytest.raises(NbhelpersError, match=r"^[^\n]{0,120}\. Before 1.7, .* INT8 convolutions.$"):
+    said = r"^[^\n]{0,120}\. Before 1.7, .* INT8 convolutions.*install 'tensorrt-rtx==1.7.*H100\).$"
+    with pytest.raises(NbhelpersError, match=said):
         build_engine(path)
     with libraries.without_internal_errors():
         os.write(2, b"anything else\n")

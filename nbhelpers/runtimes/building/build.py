@@ -12,6 +12,7 @@ from typing import Any
 
 from nbhelpers import machine
 from nbhelpers.errors import BadInput, BuildFailed, Unavailable
+from nbhelpers.measuring.tensors import EIGHT_BITS
 from nbhelpers.paths import StrPath
 from nbhelpers.progress import progress
 from nbhelpers.runtimes import libraries
@@ -22,6 +23,12 @@ from nbhelpers.runtimes.building.plan import Plan
 from nbhelpers.runtimes.inputs import Shapes, as_ranges, check_against
 from nbhelpers.runtimes.onnx_file import OnnxFile
 from nbhelpers.runtimes.running.runtime import strip_source_lines, take_logged, workarounds_enabled
+
+EIGHT_BITS_NEED_NEWER = (
+    " Before 1.7, it cannot build INT8 convolutions, nor any 8-bit engine with no GPU. Leave the "
+    "convolutions out, or run: .venv/bin/uv pip install 'tensorrt-rtx==1.7.*' (Torch-TensorRT 2.11 "
+    "then no longer loads, and 1.7 refuses an H100)."
+)
 
 
 def build_engine(
@@ -38,11 +45,17 @@ def build_engine(
     values set a shape, it gives those values. `workspace_mb` limits a layer's scratch memory.
     `tf32=False` asks for FP32 products in full FP32, which TensorRT-RTX 1.4 has been seen to
     ignore for convolutions. `workarounds=False` builds the graph as it is, known faults and all.
+    The plan has its bytes as `data`, says why it was built as `reason`, and has `save(path)`.
+
+    Example:
+
+        plan = build_engine("model.onnx", {"x": ((1, 16), (8, 16), (32, 16))})
     """
     if workspace_mb is not None and workspace_mb <= 0:
         raise BadInput(f"workspace_mb must be positive, not {workspace_mb}.")
     model, ranges = OnnxFile(onnx_path), as_ranges(shapes)
     gpu = machine.gpu()
+    libraries.require_card_for(model.precision)
     revision = trt_workarounds.REVISION if workarounds and workarounds_enabled() else 0
     options = {"workspace_mb": workspace_mb, "tf32": tf32, "workarounds": revision}
     recipe = {
@@ -92,7 +105,7 @@ def build_afresh(
     if data is None:
         raise BuildFailed(_failure(model, "build", libraries.last_errors()))
     gpu, warnings = machine.gpu(), take_logged("warning")
-    runs_on = gpu[0] if gpu else "any RTX card"
+    runs_on = gpu[0] if gpu else "any RTX card from the 30 series on"
     return data, {"runs_on": runs_on, "workarounds": used, "warnings": warnings}
 
 
@@ -132,9 +145,9 @@ def _failure(model: OnnxFile, step: str, details: str) -> str:
     advice = cure(details) or (cure("float64") if model.precision == "fp64" else "")
     if not advice and (sized := [v.name for v in model.inputs if model.sets_a_shape(v.name)]):
         advice = f" The values of {sized} set a shape. Make them constants, or resize afterwards."
+    if step == "build" and model.precision in EIGHT_BITS and not libraries.is_rtx(at_least="1.7"):
+        advice = EIGHT_BITS_NEED_NEWER if libraries.is_rtx() else advice
     if place := re.search(r"MyelinCheckException: (\S+):", details):
-        if "cudnn_impl" in place[1] and "CHECK(dtype" in details and libraries.is_rtx():
-            advice = " Before 1.7, it cannot build INT8 convolutions."
         details = f"it failed one of its own checks, at {place[1]}"
     return f"{start}: {details.rstrip('. ')}.{advice}"
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from nbhelpers.errors import BadInput
+from nbhelpers.errors import BadInput, BuildFailed
 from nbhelpers.runtimes import libraries, plain_onnx
 from nbhelpers.runtimes.onnx_file import OnnxFile
 from nbhelpers.runtimes.running.runtime import workarounds_enabled
@@ -82,6 +82,11 @@ def apply(path: Path, folder: Path) -> tuple[Path, list[str]]:
     except BadInput:  # the parser gives the better account of a faulty graph
         return path, []
     nodes = list(model.graph.all_nodes())
+    if libraries.is_rtx() and any(map(_overflows_before_its_scales, nodes)):
+        raise BuildFailed(
+            "An 8-bit product in FP16 with a scale for each channel gives NaN in TensorRT-RTX. "
+            "Use one scale for each tensor, as `quantize` does, or quantise the FP32 model."
+        )
     wanted = [rewrite for rewrite, needed in WORKAROUNDS.items() if needed()]
     used = [rewrite.__name__ for rewrite in wanted if sum(map(rewrite, nodes))]
     axes = [dim.dim_param for value in file.inputs for dim in value.type.tensor_type.shape.dim]
@@ -95,6 +100,13 @@ def opset_for(program: Any, usual: int) -> int:
     samples = [node for node in program.graph.nodes if "grid_sampler" in str(node.target)]
     all_2d = {node.meta["val"].ndim for node in samples} == {4}
     return 18 if all_2d and workarounds_enabled() else usual
+
+
+def _overflows_before_its_scales(node: Any) -> bool:
+    if node.op_type != "DequantizeLinear" or (scale := node.inputs[1].const_value) is None:
+        return False
+    product = any(user.op_type != "Conv" for user in node.successors())
+    return product and scale.dtype == ir.DataType.FLOAT16 and scale.size > 1
 
 
 def _is_pointwise(node: Any) -> bool:

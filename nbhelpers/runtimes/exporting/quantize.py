@@ -1,4 +1,4 @@
-"""Fewer bits for an ONNX file: ONNX Runtime's converters, set up as TensorRT needs them."""
+"""INT8 for an ONNX file: ONNX Runtime's quantiser, set up as TensorRT needs it."""
 
 import contextlib
 import io
@@ -13,7 +13,10 @@ from onnxruntime import quantization
 from nbhelpers.errors import BadInput
 from nbhelpers.paths import StrPath, write_whole
 from nbhelpers.progress import quietly
+from nbhelpers.runtimes import plain_onnx
+from nbhelpers.runtimes.exporting.calls import Inputs, in_order
 from nbhelpers.runtimes.onnx_file import OnnxFile
+from nbhelpers.runtimes.running.runtime import admit_all
 
 OPERATORS = ["Conv", "Gemm", "MatMul"]
 
@@ -21,9 +24,9 @@ OPERATORS = ["Conv", "Gemm", "MatMul"]
 class _Batches(quantization.CalibrationDataReader):
     """Hands batches over one at a time, so that only one batch's activations are ever held."""
 
-    def __init__(self, name: str, batches: Sequence[torch.Tensor]) -> None:
-        self._feeds = [{name: batch.cpu().numpy()} for batch in batches]
-        self.set_range(0, len(batches))
+    def __init__(self, feeds: list[dict[str, Any]]) -> None:
+        self._feeds = feeds
+        self.set_range(0, len(feeds))
 
     def __len__(self) -> int:
         return len(self._feeds)
@@ -42,21 +45,26 @@ def quantizable_nodes(onnx_path: StrPath) -> list[str]:
 
 def quantize_int8(
     onnx_path: StrPath,
-    batches: Sequence[torch.Tensor],
+    batches: Sequence[Inputs],
     path: StrPath,
     *,
     percentile: float | None = None,
     per_channel: bool = True,
     leave_out: Sequence[str] = (),
 ) -> Path:
-    """Write a copy of a one-input FP32 model with Q/DQ nodes before its convolutions and products.
+    """Write a copy of an FP32 ONNX file in INT8, by ONNX Runtime's quantiser. Return its path.
 
-    An activation's range is the largest size seen on `batches`, or that `percentile` of the sizes.
-    Nodes named in `leave_out` stay in floating point.
+    Each of `batches` is a tensor, or a tuple or dict of them. An activation's range is the largest
+    size seen on them, or that `percentile` of the sizes. The nodes in `leave_out` stay in FP32.
     """
     model = OnnxFile(onnx_path)
-    if len(model.inputs) != 1 or model.precision != "fp32" or not len(batches):
-        raise BadInput("quantize_int8 needs an FP32 model with one input, and at least one batch.")
+    if model.precision != "fp32" or not len(batches):
+        raise BadInput("quantize_int8 needs an FP32 model, and at least one batch.")
+    names, feeds = [value.name for value in model.inputs], []
+    for batch in batches:
+        named = in_order(batch, names, "Each batch must have")
+        tensors = admit_all(model.specs, (), named, torch.device("cpu"))
+        feeds.append({name: x.numpy() for name, x in zip(names, tensors, strict=True)})
     if unknown := set(leave_out) - set(quantizable_nodes(onnx_path)):
         raise BadInput(f"leave_out names {sorted(unknown)}: see quantizable_nodes for the choices.")
     options = {
@@ -78,9 +86,9 @@ def quantize_int8(
         contextlib.redirect_stdout(io.StringIO()),
     ):
         quantization.quantize_static(
-            model.path,
+            plain_onnx.write(plain_onnx.read_plain(model), Path(folder, "plain.onnx")),
             Path(folder, "model.onnx"),
-            _Batches(model.inputs[0].name, batches),
+            _Batches(feeds),
             op_types_to_quantize=OPERATORS,
             per_channel=per_channel,
             nodes_to_exclude=list(leave_out),

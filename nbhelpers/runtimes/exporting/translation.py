@@ -16,6 +16,7 @@ from nbhelpers.progress import quietly
 from nbhelpers.runtimes.advice import explain
 from nbhelpers.runtimes.baselines import copy_of
 from nbhelpers.runtimes.building import workarounds
+from nbhelpers.runtimes.exporting import eight_bits
 from nbhelpers.runtimes.exporting.tracing import Trace
 
 aten = torch.ops.aten
@@ -49,6 +50,8 @@ def _translate(program: Any, names: list[str]) -> Any:
         raise BadInput("An engine has no complex outputs. Return torch.view_as_real of each.")
     _spell_out(program)
     options: Any = {"opset_version": workarounds.opset_for(program, OPSET), "input_names": names}
+    if table := eight_bits.translations(program):
+        options |= {"opset_version": 21, "custom_translation_table": table}
     exported: Any = torch.onnx.export(program, optimize=False, verbose=False, **options)
     _simplify(exported.model)
     return exported.model
@@ -105,7 +108,7 @@ def _simplify(model: Any) -> None:
     ]
     optimizer.inline(model)
     for _ in range(2):
-        optimizer.fold_constants(model, onnx_shape_inference=True)
+        optimizer.fold_constants(model, onnx_shape_inference=True, should_fold=_keep_q_dq)
         rewriter.rewrite(model, rules)
     for node in model.graph:  # with some versions of NumPy, folding widens BF16 weights
         if node.op_type in ("Conv", "Gemm") and node.outputs[0].dtype == ir.DataType.BFLOAT16:
@@ -113,6 +116,11 @@ def _simplify(model: Any) -> None:
                 values = weight.const_value.numpy().astype(ir.DataType.BFLOAT16.numpy())
                 weight.const_value, weight.dtype = ir.tensor(values), ir.DataType.BFLOAT16
     optimizer.optimize(model, num_iterations=0)  # only its clean-up passes: no further rules
+
+
+def _keep_q_dq(node: Any) -> bool | None:
+    """Folded, a weight's Q and DQ would leave it rounded but no narrower. None is "as usual"."""
+    return False if node.op_type in ("QuantizeLinear", "DequantizeLinear") else None
 
 
 def _rewrite_node(node: Any, fn: Callable[..., Any]) -> None:

@@ -9,6 +9,7 @@ import torch
 
 from nbhelpers.errors import BadInput, BuildFailed, Unavailable
 from nbhelpers.measuring.proof import Proof
+from nbhelpers.measuring.tensors import EIGHT_BITS
 from nbhelpers.paths import StrPath
 from nbhelpers.runtimes import libraries
 from nbhelpers.runtimes.advice import cure, explain
@@ -97,6 +98,8 @@ def _open(model: OnnxFile, provider: str, settings: dict[str, str]) -> tuple[Any
     recurrent = any(node.op_type in ("GRU", "LSTM", "RNN") for node in model.model.graph.node)
     # At its highest level, ONNX Runtime's optimiser crashes the process on such a graph in FP16.
     level = "ORT_ENABLE_EXTENDED" if recurrent and model.precision == "fp16" else "ORT_ENABLE_ALL"
+    if model.precision in EIGHT_BITS and model.model.producer_name == "pytorch":
+        level = "ORT_DISABLE_ALL"  # its optimiser makes an invalid graph of ModelOpt's Q and DQ
     try:
         with contextlib.redirect_stdout(io.StringIO()) as complaints:
             session = open_session(model.path, dict.fromkeys(wanted, settings | card), level)
