@@ -8,13 +8,17 @@ from nbhelpers.errors import Unavailable, brief
 from nbhelpers.progress import Bar, quietly
 
 CITRINET = "nvidia/stt_en_citrinet_256_ls"
+"""The Hugging Face name of the pretrained CitriNet-256."""
 DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+"""The Hugging Face name of the course's text classifier, for `model_folder`."""
 DETR = "facebook/detr-resnet-50"
+"""The Hugging Face name of the course's object detector, for `model_folder`."""
 WORDPIECE = "google-bert/bert-base-cased"  # NeMo starts every WordPiece tokenizer from it
 WAV2VEC2 = "facebook/wav2vec2-base-960h"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-_TRANSFORMER = ("config.json", "model.safetensors", "tokenizer_config.json")
+_WEIGHTS = ("config.json", "model.safetensors")
+_TRANSFORMER = (*_WEIGHTS, "tokenizer_config.json")
 # What the course uses: the revision that it was run with (None: never run), and the files.
 COURSE_MODELS: dict[str, tuple[str | None, tuple[str, ...]]] = {
     "timm/resnet50.a1_in1k": ("767268603ca0cb0bfe326fa87277f19c419566ef", ("model.safetensors",)),
@@ -24,8 +28,13 @@ COURSE_MODELS: dict[str, tuple[str | None, tuple[str, ...]]] = {
         "22aad52d435eb6dbaf354bdad9b0da84ce7d6156",
         (*_TRANSFORMER, "preprocessor_config.json", "special_tokens_map.json", "vocab.json"),
     ),
-    DETR: ("1d5f47bd3bdd2c4bbfa585418ffe6da5028b4c0b", ("config.json", "model.safetensors")),
+    DETR: ("1d5f47bd3bdd2c4bbfa585418ffe6da5028b4c0b", _WEIGHTS),
     SMOLLM: ("12fd25f77366fa6b3b4b768ec3050bf629380bac", (*_TRANSFORMER, "tokenizer.json")),
+    "google/vit-base-patch16-224": ("3f49326eb077187dfe1c2a2bb15fbd74e6ab91e3", _WEIGHTS),
+    "sentence-transformers/all-MiniLM-L6-v2": (
+        "1110a243fdf4706b3f48f1d95db1a4f5529b4d41",
+        (*_TRANSFORMER, "tokenizer.json", "modules.json", "1_Pooling/config.json"),
+    ),
     WORDPIECE: (
         "cd5ef92a9fb2f889e972770a36d4ed042daf221e",
         ("config.json", "tokenizer_config.json", "vocab.txt"),

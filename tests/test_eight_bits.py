@@ -186,11 +186,12 @@ def test_a_metric_fails_a_row_that_was_calibrated_on_the_wrong_data():
 @pytest.mark.filterwarnings("ignore:Top-1 is")
 def test_build_saves_an_eight_bit_folder_or_says_what_to_install(run):
     model = load_classifier("test_vit", False, 32, num_classes=3).model
+    model.head.bias[0] = 0.5  # so that it gets the two images of the first class right
     torch.save(model.state_dict(), "w.pt")
-    for name, photo in zip("abc", PHOTOS, strict=False):
-        Path("data", name).mkdir(parents=True)
+    for name, photo in zip("aabc", PHOTOS, strict=True):
+        Path("data", name).mkdir(parents=True, exist_ok=True)
         shutil.copy(photo, f"data/{name}")
-    own = "--model test_vit --weights w.pt --num-classes 3 --image-size 32 --batch-size 3"
+    own = "--model test_vit --weights w.pt --num-classes 3 --image-size 32 --batch-size 4"
     eight = "--precision int8 --calibrate data --compute-accuracy --images data"
     status, text = run(f"build {own} {eight} --save s")
     if not builds_eight_bits():
@@ -199,7 +200,7 @@ def test_build_saves_an_eight_bit_folder_or_says_what_to_install(run):
     assert status == 0, text
     facts = json.loads(Path("s/saved.json").read_text())
     assert facts["run"]["precision"] == "int8"
-    for said in ("peaks of 3 samples", "judged by top1 within", "on 3 samples", "luck may decide"):
+    for said in ("peaks of 4 samples", "judged by top1 within", "on 4 samples", "luck may decide"):
         assert said in str(facts["caveats"])
     assert not machine.gpu() or run("verify s")[0] == 0
 

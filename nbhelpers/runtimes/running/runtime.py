@@ -409,9 +409,10 @@ class Context:
 def keep_kernels_apart(trt: Any, context: Any, precision: str | None) -> None:
     """On Hopper, TensorRT-RTX's FP32 kernels can overlap wrongly: ResNet-50's do at batch 1 to 4.
 
-    A profiler puts a CUDA event after each layer, which keeps them in order. It is never read.
+    Later cards launch kernels in the same way, so they count too until one has been tested. A
+    profiler puts a CUDA event after each layer, which keeps them in order. It is never read.
     """
-    affected = is_rtx(trt) and torch.cuda.get_device_capability() == (9, 0)
+    affected = is_rtx(trt) and torch.cuda.get_device_capability() >= (9, 0)
     if affected and precision == "fp32" and workarounds_enabled():
         context.profiler = trt.Profiler()
         context.enqueue_emits_profile = False
