@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable
 from itertools import cycle, islice
 from statistics import median
+from typing import Any
 
 import torch
 
@@ -59,9 +60,10 @@ def main() -> None:
     expected = [round(clip.seconds * 16_000) for clip in clips]
     print(f"{len(clips)} files, {sum(expected) / 16_000:,.0f} s of sound, {os.cpu_count()} cores")
     report("load_audio, one at a time", lambda: [len(load_audio(c.path)) for c in clips], expected)
+    counter: Any = SampleCounter()
     report(
         "transcribe, with no model",
-        lambda: [int(text) for text in speech.transcribe(SampleCounter(), clips)],
+        lambda: [int(text) for text in speech.transcribe(counter, clips)],
         expected,
     )
 

@@ -62,9 +62,9 @@ def subject_of(
     tensors = calls.in_order(given, [v.name for v in file.inputs], f"{file.path.name} takes")
     open_inputs = [spec.name for spec in file.specs if spec.low != spec.high]
     fixed = {name: [list(tensors[name].shape)] * 3 for name in open_inputs}
-    place = file.path.name, described(tensors, fixed | ranges), device, scratch, calibration
+    common = file.path.name, described(tensors, fixed | ranges), device, scratch, calibration
     known: Any = {"file": file.path, "unchecked": OWN_REFERENCE if reference is None else ""}
-    return FileSubject(*place, file, reference, isinstance(given, Mapping), keep_fp32, **known)
+    return FileSubject(*common, file, reference, isinstance(given, Mapping), keep_fp32, **known)
 
 
 @dataclass

@@ -86,7 +86,7 @@ class _Job:
         if "gate" in outcome:
             print(f"It keeps {outcome['gate']}, and loses {outcome['drop']:.2f} points.")
         size = "" if outcome["error"] is None else f", with error {outcome['error']:.1e}"
-        print(f"It passes{size}. Checked on {outcome['checked']}. {self.subject.unchecked}")
+        print(f"It passes{size}. Checked on {outcome['checked']}. {self.subject.unchecked}".strip())
 
     def check_onnx(self, must_load: bool) -> None:
         try:

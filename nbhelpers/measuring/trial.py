@@ -202,7 +202,7 @@ class Trial:
         if mattered and len(separate_inputs(self.inputs)[0]) > 1:
             checked += f"; seen to matter: {', '.join(mattered)}"
         if all(agreement.tiny for agreement, _ in check.found):
-            checked += "; its reference is so near 0 that agreeing proves little"
+            checked += "; an output's reference is so near 0 that agreeing proves little"
         if unchecked := self._reference_ignores_its_input(cases, check.found[0][0].tolerance):
             checked = "UNCHECKED: the reference ignores its input, so agreeing proves nothing"
             error = None if worst else error

@@ -12,6 +12,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 
 from nbhelpers.errors import BadInput, brief
+from nbhelpers.progress import quietly
 from nbhelpers.runtimes.onnx_file import OnnxFile, weight_locations
 
 MAX_INSIDE = 1_900_000_000  # bytes of weights that fit inside an ONNX file, with room for its graph
@@ -40,7 +41,8 @@ def read_plain(file: OnnxFile) -> Any:
         for value in (*model.graph.inputs, *made):
             if value.shape is not None:
                 value.shape = ir.Shape([None if is_placeholder(n) else n for n in value.shape])
-        common.ShapeInferencePass(strict_mode=False)(model)
+        with quietly():  # where it fails, it logs a traceback and leaves the shapes as they were
+            common.ShapeInferencePass(strict_mode=False)(model)
     except Exception as error:  # onnx-ir's errors share no base class
         raise BadInput(f"{file.path} cannot be read as a graph. {brief(error)}") from error
     return model

@@ -13,12 +13,11 @@ from nbhelpers.tuning.graph import arguments
 class EightBitLinear(nn.Module):
     """A dense layer on PyTorch's INT8 or FP8 kernel, with the scales that calibration found."""
 
-    def __init__(self, weight: Tensor, input_peak: Tensor, weight_peak: Tensor, fp8: bool) -> None:
+    def __init__(self, weight: Tensor, peaks: list[Tensor], fp8: bool) -> None:
         super().__init__()
         self.dtype, self.largest = (torch.float8_e4m3fn, 448) if fp8 else (torch.int8, 127)
         self.input_scale, self.weight_scale = (
-            nn.Buffer(peak.float().reshape(()).clamp(min=1e-12) / self.largest)
-            for peak in (input_peak, weight_peak)
+            nn.Buffer(peak.float().reshape(()).clamp(min=1e-12) / self.largest) for peak in peaks
         )
         self.weight = nn.Parameter(self.narrow(weight, self.weight_scale), requires_grad=False)
 
@@ -43,10 +42,10 @@ def use_eight_bit_kernels(module: Any) -> fx.GraphModule:
     for node in module.graph.find_nodes(op="call_function", target=torch.ops.aten.linear.default):
         if all(map(is_quantizer, node.args[:2])):
             x, input_peak, _, exponent_bits, *_ = arguments(node.args[0]).values()
-            weights = node.args[1].args
-            held = [getattr(module, part.target) for part in (weights[0], input_peak, weights[1])]
-            if not any(size % 16 for size in held[0].shape):
-                module.add_module(node.name, EightBitLinear(*held, fp8=bool(exponent_bits)))
+            weight, weight_peak, *_ = node.args[1].args
+            weight, *peaks = (getattr(module, n.target) for n in (weight, input_peak, weight_peak))
+            if not any(size % 16 for size in weight.shape):
+                module.add_module(node.name, EightBitLinear(weight, peaks, bool(exponent_bits)))
                 node.op, node.target, node.args = "call_module", node.name, (x, *node.args[2:])
     for node in filter(is_quantizer, list(module.graph.nodes)):
         node.replace_all_uses_with(node.args[0])

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 import torch
-from onnxscript import opset21 as op
+from onnxscript import opset21
 from torch import nn
 
 from nbhelpers.errors import BadInput, Unavailable, brief
@@ -19,6 +19,7 @@ from nbhelpers.runtimes.baselines import copy_of
 from nbhelpers.runtimes.exporting.calls import Flat, Inputs, name_inputs
 
 BITS = {"int8": 8, "fp8": (4, 3)}  # as ModelOpt writes them
+op: Any = opset21
 
 
 def quantize(
@@ -58,7 +59,7 @@ def quantize(
             except Exception as error:  # the user's own code
                 raise BadInput(f"A call to calibrate on fails. {explain(error)}") from error
 
-    model, ran = copy_of(model).eval().requires_grad_(False), list[nn.Module]()
+    model, ran = copy_of(model).eval().requires_grad_(False), list[Any]()
     kinds = nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d
     names = {layer: name for name, layer in model.named_modules() if isinstance(layer, kinds)}
     hooks = [layer.register_forward_pre_hook(lambda m, _: ran.append(m)) for layer in names]
@@ -93,7 +94,8 @@ def translations(program: torch.export.ExportedProgram) -> dict[Any, Any]:
         raise BadInput("Scales for blocks, as in INT4 and FP4, need ModelOpt's own export.")
     quantizers = list(filter(is_quantizer, program.graph.nodes))
     for node in quantizers:
-        _, peak, bits, _, unsigned, *_ = (*node.args, None, None, None)  # defaults are left off
+        given: list[Any] = [*node.args, None, None, None]  # defaults are left off
+        _, peak, bits, _, unsigned, *_ = given
         scales = [size for size in peak.meta["val"].shape if size > 1]
         if bits not in (8, None) or unsigned or len(scales) > 1:
             raise BadInput("Only signed INT8 and FP8 export, with a scale a tensor or a channel.")
