@@ -137,8 +137,7 @@ def _fill(output: Any, answer: Callable[..., Any], given: Path | str, title: str
             output.value = _titled(title, shown) + _as_html("Stopped.")
         except Exception as error:  # raised from a callback, it would go to a log that nobody reads
             problem = str(error) if isinstance(error, NbhelpersError) else repr(error)
-            problem = problem.replace(str(given), title).replace(" Try --list-models.", "")
-            output.value = _titled(title, shown) + _as_html(problem)
+            output.value = _titled(title, shown) + _as_html(problem.replace(str(given), title))
     for text in dict.fromkeys(str(warning.message) for warning in warned):
         output.value += _as_html(text.replace(str(given), title))
 

@@ -16,7 +16,7 @@ from nbhelpers.measuring.tensors import tensors_in
 from nbhelpers.progress import quietly
 from nbhelpers.shipping.folder import MANIFEST, read_manifest, recover
 
-CALLS = 3  # of each example, since a race between kernels spoils only some
+CALLS = 3  # of each example, since kernels that overlap spoil only some
 OWN_REFERENCE = (
     "UNCHECKED: the ONNX file is its own reference. To check it against its model or its outputs, "
     "give --reference, or reference= in Python"

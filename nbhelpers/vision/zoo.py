@@ -55,8 +55,8 @@ def find_model(name: str) -> list[str]:
         bare = list(dict.fromkeys(full.partition(":")[2] for full in model_names()))
         wanted = name.rpartition(":")[2].lower()
         near = difflib.get_close_matches(wanted, bare, 5) + [n for n in bare if wanted in n][:5]
-        hint = f"Near matches: {', '.join(dict.fromkeys(near))}" if near else "Try --list-models."
-        raise BadInput(f"Neither timm nor torchvision has a model {name!r}. {hint}")
+        hint = f" Near matches: {', '.join(dict.fromkeys(near))}" if near else ""
+        raise BadInput(f"Neither timm nor torchvision has a model {name!r}.{hint}")
     return found
 
 
