@@ -43,6 +43,8 @@ def parser() -> argparse.ArgumentParser:
     flag["find-fault"]("--rules", nargs="+", metavar="RULE", help="rewrite as a +tuned row did")
     for name in ("build", "find-fault"):
         flag[name]("--no-workarounds", action="store_true", help="leave known faults in")
+    for name in ("bench", "export", "build", "find-fault"):
+        model_flags.add_older_spellings(commands.choices[name])
     flag["verify"]("folder", type=path, metavar="DIR")
     flag["fetch"]("folder", type=path, nargs="?", default="models", help="default: models")
     flag["init"]("folder", type=path)

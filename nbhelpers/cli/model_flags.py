@@ -62,7 +62,6 @@ def add(parser: argparse.ArgumentParser) -> None:
         help="a timm or torchvision name (choose with timm:NAME or torchvision:NAME); a Hugging "
         "Face id or folder; a .pt2 or .onnx file; or package.module:factory, a function of yours",
     )
-    flag("--onnx-model", metavar="FILE", type=path, help="an older spelling, for an ONNX file")
     flag("--weights", metavar="FILE", type=path, help="your checkpoint or safetensors file")
     flag("--num-classes", type=size, metavar="N", help="how many outputs those weights have")
     flag("--no-pretrained", action="store_true", help="random weights; none are downloaded")
@@ -98,6 +97,11 @@ def add_accuracy(parser: argparse.ArgumentParser) -> None:
     flag("--compute-accuracy", action="store_true", help="judge by top-1, and show top-5")
     folder: Any = {"dest": "imagenet", "metavar": "DIR", "help": "a folder for each class"}
     flag("--images", "--imagenet", type=path, **folder)
+
+
+def add_older_spellings(parser: argparse.ArgumentParser) -> None:
+    flag = parser.add_argument_group("older spellings").add_argument
+    flag("--onnx-model", metavar="FILE", type=path, help="--model, for an ONNX file")
 
 
 def kind(args: argparse.Namespace) -> str | None:

@@ -14,6 +14,7 @@ from nbhelpers.measuring.rows import Row
 Score = Callable[..., Any]
 HIGHER = ("top1", "accuracy", "acc", "f1", "map", "miou", "iou", "dice", "auc", "bleu", "top5")
 LOWER = ("wer", "cer")
+TAKEN = Row.__annotations__.keys() - {"images"}  # the fields that a score may not overwrite
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,7 @@ def weigh(
     fields: dict[str, Any] = {"metrics": []}
     failures, decides = [], False
     for name, value in scores.items():
-        column = f"{name} score" if name in Row.__annotations__ else name
+        column = f"{name} score" if name in TAKEN else name
         fields[column] = value
         if not isinstance(value, int | float) or name == "images":
             continue

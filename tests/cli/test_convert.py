@@ -255,7 +255,8 @@ def test_a_wrong_row_names_a_command_for_the_same_engine(flags):
     named = parser().parse_args(shlex.split(bench_flags.fault_command(asked, row))[1:])
     assert (named.command, model_flags.conflict(named)) == ("find-fault", None)
     asked.precision, asked.batch_size = "fp16", asked.batch_size and [[8]]
-    shared = vars(asked).keys() & vars(named).keys() - {"command", "module", "usage_error"}
+    its_own = {"command", "module", "usage_error", "imagenet"}  # find-fault scores nothing
+    shared = vars(asked).keys() & vars(named).keys() - its_own
     assert {k: getattr(named, k) for k in shared} == {k: getattr(asked, k) for k in shared}
     assert named.rules == row["rules"]
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
-from onnx_ir.passes.common import RemoveUnusedNodesPass
+from onnx_ir.passes.common import NameFixPass, RemoveUnusedNodesPass
 
 from nbhelpers.errors import BadInput
 from nbhelpers.paths import StrPath
@@ -34,6 +34,7 @@ def onnx_to_fp16(onnx_path: StrPath, path: StrPath, keep_fp32: Sequence[str] = (
     }
     if unknown := set(keep_fp32) - known:
         raise BadInput(f"{file.path.name} has no node or operator named {sorted(unknown)}.")
+    NameFixPass()(plain)  # the converter knows a node by its name, which a file may leave out
     overflowing = [node.name for node in nodes if any(map(_overflows, node.inputs))]
     for graph in plain.graphs():  # or the converter takes a weight that it keeps for an FP16 one
         for weight in graph.initializers.values():
