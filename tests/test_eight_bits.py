@@ -225,7 +225,8 @@ def test_eight_bits_run_on_the_gpu_and_are_saved(backend, precision, tmp_path, m
     whole = Keeper.keep_fastest
     monkeypatch.setattr(Keeper, "keep_fastest", lambda k, tried, r: whole(k, tried[-1:], r))
     model, call = first_token()
-    options = {"calibration": [call(32)], "tolerance": 0.2, "save": tmp_path / "s", "seconds": 0.01}
+    typical = [call(1024)]  # 32 samples miss the peaks of other calls, which are then clipped
+    options = {"calibration": typical, "tolerance": 0.2, "save": tmp_path / "s", "seconds": 0.01}
     row = benchmark(model, call(32), backends=[f"{backend}:{precision}"], **options).rows[1]
     assert (row["status"], row["precision"], row.get("saved")) == ("ok", precision, True), row
     assert row["error"] > 0.005
