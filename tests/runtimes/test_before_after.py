@@ -162,6 +162,12 @@ def test_a_layer_with_computed_weights_is_cast_and_exported(wrap, tmp_path):
     assert compare(OrtRunner(export_onnx(model, x, tmp_path / "m.onnx"))(x), model(x))
 
 
+def test_a_model_that_overflows_by_itself_is_no_fault_of_the_export(tmp_path):
+    model, x = Does(lambda _, x: x.square().sum(1, keepdim=True) + x), 20 + torch.rand(2, 16).half()
+    path = export_onnx(model, x, tmp_path / "m.onnx", {"x": [(1, 8), (2, 16), (4, 900)]})
+    assert OrtRunner(path)(x[:1, :1].repeat(4, 900)).isinf().all()
+
+
 def test_cast_keeps_complex_values_and_names_weights_that_overflow():
     turns, mask = torch.randn(4, dtype=torch.complex64), torch.full((4,), -1e9)
     with warnings.catch_warnings(action="error"):

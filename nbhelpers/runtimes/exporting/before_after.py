@@ -143,6 +143,8 @@ class Pair:
                 for n, own in enumerate(_compare(_run(model, call), expected)):
                     if math.isfinite(own.error):  # noise that gives NaN excuses nothing
                         self.allowed[n] = max(self.allowed.get(n, 0), 2 * own.error)
+                    elif model is self.original and n == place and found.broken == own.broken:
+                        return True  # the model overflows in its own type, and the change with it
             if found.error < self.allowed.get(place, 0):
                 return True
         return False
