@@ -163,7 +163,8 @@ def test_a_layer_with_computed_weights_is_cast_and_exported(wrap, tmp_path):
 
 
 def test_a_model_that_overflows_by_itself_is_no_fault_of_the_export(tmp_path):
-    model, x = Does(lambda _, x: x.square().sum(1, keepdim=True) + x), 20 + torch.rand(2, 16).half()
+    model = Does(lambda _, x, y: x.square().sum(1, keepdim=True) + x)
+    x = 20 + torch.rand(2, 16).half()
     path = export_onnx(model, x, tmp_path / "m.onnx", {"x": [(1, 8), (2, 16), (4, 900)]})
     assert OrtRunner(path)(x[:1, :1].repeat(4, 900)).isinf().all()
 
