@@ -146,7 +146,12 @@ def line(race: Race) -> str:
     tried = [
         sum(step["outcome"] != "no time left" for step in steps[backend]) for backend in CONTENDERS
     ]
-    kept = [step["step"] for step in steps["tensorrt"] if step["outcome"] == "kept"]
+    kept: list[str] = []
+    for step in (step["step"] for step in steps["tensorrt"] if step["outcome"] == "kept"):
+        if step.startswith("without "):
+            kept.remove(step.removeprefix("without "))
+        else:
+            kept += step.split(" + ")
     cells = [
         race.title,
         f"{race.ratio:.2f}" if race.fair else "",
@@ -157,7 +162,7 @@ def line(race: Race) -> str:
             for searched in (False, True)
         ),
         f"{tried[0]} and {tried[1]}" if race.searches else "none",
-        ", ".join(kept).replace(" + ", ", "),
+        ", ".join(kept),
     ]
     return f"| {' | '.join(cells)} |"
 

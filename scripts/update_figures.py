@@ -180,7 +180,13 @@ def race_inputs() -> str:
 
 @block
 def torch_tensorrt() -> str:
-    return by_batch(recorded("01").rows, "top1", "Top-1 %")
+    results = recorded("01")
+    compiled, engine = (
+        fastest(results.select(batch=128), backend)["median_ms"]
+        for backend in ("torch.compile", "torch-tensorrt")
+    )
+    gain = f"Torch-TensorRT's best has {compiled / engine:.2f}x the speed of `torch.compile`'s"
+    return f"{by_batch(results.rows, 'top1', 'Top-1 %')}\n\nAt batch 128, {gain}."
 
 
 @block
@@ -218,10 +224,38 @@ def wav2vec2() -> str:
 
 
 @block
+def eight_bits() -> str:
+    results = recorded("06")
+    half = min(row["median_ms"] for row in results.select(model="ViT-B/16", precision="fp16"))
+    engine, compiled = (
+        fastest(results.select(model="ViT-B/16", precision=["int8", "fp8"]), backend)
+        for backend in ("tensorrt", "torch.compile")
+    )
+    return (
+        f"On a pretrained ViT-B/16 at batch {engine['batch']}, **TensorRT in "
+        f"{engine['precision'].upper()} has {half / engine['median_ms']:.2f}x the speed of the "
+        f"best FP16 row**, and loses {engine['drop']:.2f} points of top-1. `torch.compile` in "
+        f"{compiled['precision'].upper()} has {half / compiled['median_ms']:.2f}x, and loses "
+        f"{compiled['drop']:.2f}."
+    )
+
+
+@block
+def vit() -> str:
+    return by_batch(recorded("06").select(model="ViT-B/16"), "top1", "Top-1 %")
+
+
+@block
+def minilm() -> str:
+    rows = recorded("06").select(model="MiniLM")
+    lines = [[row["label"], time(row), f"{row['cosine']:.3f}"] for row in rows]
+    return markdown(["Variant", f"Batch {rows[0]['batch']}, ms", "Cosine with FP32"], lines)
+
+
+@block
 def precision() -> str:
     results = recorded("06")
-    rows = [row | {"label": f"{row['model']}, {row['label']}"} for row in results.rows]
-    recipes = results.notes["int8"]
+    rows, recipes = results.select(model="ResNet-50"), results.notes["int8"]
     scored = markdown(list(recipes[0]), [list(recipe.values()) for recipe in recipes])
     return f"{by_batch(rows)}\n\n{scored}"
 
