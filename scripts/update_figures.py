@@ -247,7 +247,7 @@ def vit() -> str:
 
 @block
 def minilm() -> str:
-    rows = recorded("06").select(model="MiniLM")
+    rows: list[Row] = recorded("06").select(model="MiniLM")
     lines = [[row["label"], time(row), f"{row['cosine']:.3f}"] for row in rows]
     return markdown(["Variant", f"Batch {rows[0]['batch']}, ms", "Cosine with FP32"], lines)
 
