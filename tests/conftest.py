@@ -1,3 +1,5 @@
+import copy
+import gc
 import os
 import shlex
 from functools import cache
@@ -23,14 +25,31 @@ def isolated(tmp_path, monkeypatch):
 
 
 @pytest.fixture(autouse=True, scope="session")
-def translations_are_read_once():
-    """`torch.onnx.export` spends most of a second reading ONNX Script's source, every time."""
-    from torch.onnx._internal.exporter import _registration
+def exporters_tables_are_built_once():
+    """PyTorch lists its operators and their translations anew for each export, in about a second.
+
+    The notebooks, and commands in a process of their own, still run the exporter as it comes.
+    """
+    from torch._export import utils
+    from torch.onnx._internal.exporter._registration import ONNXRegistry
+
+    built = cache(ONNXRegistry.from_torchlib)
+
+    def own_copy(opset_version):  # an export may add translations of its own
+        registry = copy.copy(built(opset_version))
+        registry.functions = {name: list(ways) for name, ways in registry.functions.items()}
+        return registry
 
     with pytest.MonkeyPatch.context() as patch:
-        library = _registration.onnxscript_apis
-        patch.setattr(library, "get_torchlib_ops", cache(library.get_torchlib_ops))
+        patch.setattr(ONNXRegistry, "from_torchlib", staticmethod(own_copy))
+        patch.setattr(utils, "_materialize_cpp_cia_ops", cache(utils._materialize_cpp_cia_ops))
         yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def libraries_are_not_searched_for_garbage():
+    """Each full collection would otherwise walk all that the test files have imported."""
+    gc.freeze()
 
 
 @pytest.fixture
