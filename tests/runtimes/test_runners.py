@@ -1,6 +1,7 @@
 """What ONNX Runtime's and TensorRT's runners have in common, then what each has alone."""
 
 import ctypes
+from functools import partial
 
 import numpy as np
 import onnx
@@ -38,6 +39,14 @@ def test_each_batch_is_right_and_stays_right(open_runner, dense_onnx):
     inputs = [torch.randn(batch, 16) for batch in (3, 8, 1, 3)]
     outputs = [runner(x) for x in inputs]
     assert compare(outputs, [x @ weight for x in inputs])
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_onnx_runtime_gets_as_many_threads_as_pytorch(threads, dense_onnx, request):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(threads)
+    session = OrtRunner(dense_onnx()[0]).session
+    assert session.get_session_options().intra_op_num_threads == threads
 
 
 def test_layout_type_and_place_never_change_the_answer(open_runner, dense_onnx):

@@ -35,6 +35,7 @@ class OrtRunner:
 
     `provider` is "cpu", "cuda" or "tensorrt". On a GPU no call copies through the host. The CUDA
     provider can keep `channels_last`, and replay a `cuda_graph` if every node runs on the GPU.
+    On the CPU it takes as many threads as PyTorch has, which `OMP_NUM_THREADS` sets.
     """
 
     def __init__(

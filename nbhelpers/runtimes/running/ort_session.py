@@ -29,6 +29,8 @@ def open_session(path: Path, providers: dict[str, dict[str, str]], level: str) -
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
     options.graph_optimization_level = getattr(onnxruntime.GraphOptimizationLevel, level)
+    # It ignores OMP_NUM_THREADS, and would race PyTorch with more cores than PyTorch has.
+    options.intra_op_num_threads = torch.get_num_threads()
     # Idle workers that spin would slow whatever is timed next.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     # Without this, 8-bit products saturate on an x86 CPU that lacks VNNI.
