@@ -11,7 +11,7 @@ from torch import nn
 
 from nbhelpers import NbhelpersError, OrtRunner, compare, count, export_onnx, rewrite
 from nbhelpers.runtimes.exporting.calls import Flat
-from nbhelpers.tuning.graph import aten
+from nbhelpers.tuning.graph import Step, aten
 from nbhelpers.tuning.rules import INEXACT, RULES, Graph, apply_rules, matching
 from nbhelpers.vision.rewrites import rewrite_for
 
@@ -204,6 +204,20 @@ def test_a_faulty_rule_is_left_out_and_the_others_are_applied(fault, device, mon
         rewritten = rewrite(model, x, ["faulty", "tanh GELU"])
     assert "approximate = 'tanh'" in rewritten.code
     assert compare(rewritten(x), model(x))
+
+
+def test_a_rule_that_overflows_only_in_fp16_is_left_out(monkeypatch):
+    def scale_up_and_down(graph, node):
+        if not (conv := graph.conv(node)):
+            return False
+        step = Step(lambda x, weight: F.conv2d(x, weight) / 2**14, weight=conv.weight * 2**14)
+        return graph.put(node, step, node.args[0])
+
+    monkeypatch.setitem(RULES, "faulty", scale_up_and_down)
+    model, x = Conv(4, 4, 3, bias=False).eval(), 20 * torch.randn(1, 4, 8, 8)
+    assert str(rewrite(model, x, ["faulty"])) != str(rewrite(model, x, []))
+    with pytest.warns(UserWarning, match="'faulty' was left out.*(inf|finite)"):
+        rewrite(model.half(), x.half(), ["faulty"])
 
 
 def test_a_rewrite_is_held_to_its_range():

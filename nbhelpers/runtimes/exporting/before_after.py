@@ -73,6 +73,8 @@ def _pairs(before: Any, after: Any, inputs: ModelInputs, names: Sequence[str]) -
             yield Pair(*copies, before, names, noise)
     if any(x.is_cuda for x in tensors):  # TF32 rounds as FP16 does
         noise = max(noise, NOISE[torch.float16])
+    elif is_module and any(x.dtype == torch.float16 for x in tensors):
+        yield Pair(_QuickHalf(before), _QuickHalf(after), before, names, noise)
     yield Pair(before, after, before, names, noise)
 
 
@@ -162,6 +164,27 @@ def _compare(actual: list[torch.Tensor], expected: list[torch.Tensor]) -> list[A
             ours, theirs = (x.masked_fill(unknown.to(x.device), 0) for x in (ours, theirs))
         found.append(compare(ours, theirs) if theirs.numel() else compare(ours.numel(), 0))
     return found
+
+
+class _QuickHalf(TorchDispatchMode):
+    """Runs a model with each FP16 convolution summed in FP32 and then rounded, as a GPU does.
+
+    On a CPU with no FP16 instructions, PyTorch's own takes some twenty times as long.
+    """
+
+    def __init__(self, model: Callable[..., Any]) -> None:
+        super().__init__()
+        self.model = model
+
+    def __call__(self, *call: torch.Tensor) -> Any:
+        with self:
+            return self.model(*call)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        all_half = all(x.dtype == torch.float16 for x in tensors_in(args))
+        if op is torch.ops.aten.convolution.default and all_half:
+            return op(*tree_map_only(torch.Tensor, torch.Tensor.float, args)).half()
+        return op(*args, **(kwargs or {}))
 
 
 class _Noisy(TorchDispatchMode):
