@@ -73,6 +73,7 @@ $(READY): pyproject.toml constraints.txt
 	test -x .venv/bin/uv -a -z "$(filter-out $(TENSORRT),$(INSTALLED))" || \
 		{ PATH="$${PATH#*:}" $(PYTHON) -m venv --clear .venv && .venv/bin/python -m pip install -q uv; }
 	$(UV) install --compile-bytecode -c constraints.txt -e ".[$(EXTRAS_$(TENSORRT))]"
+	.venv/bin/python -m compileall -q nbhelpers
 	touch $@
 
 # The site has an environment of its own, with no PyTorch in it.
