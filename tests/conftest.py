@@ -2,6 +2,7 @@ import copy
 import gc
 import os
 import shlex
+import typing
 from functools import cache
 from pathlib import Path
 
@@ -24,6 +25,13 @@ def isolated(tmp_path, monkeypatch):
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def no_warm_up(request, monkeypatch):
+    """A warm-up steadies a time, which no test on the CPU asserts. test_timing.py keeps it."""
+    if not request.node.get_closest_marker("gpu"):
+        monkeypatch.setattr("nbhelpers.measuring.timing.WARM_UP_SECONDS", 0)
+
+
 @pytest.fixture(autouse=True, scope="session")
 def exporters_tables_are_built_once():
     """PyTorch lists its operators and their translations anew for each export, in about a second.
@@ -43,6 +51,8 @@ def exporters_tables_are_built_once():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(ONNXRegistry, "from_torchlib", staticmethod(own_copy))
         patch.setattr(utils, "_materialize_cpp_cia_ops", cache(utils._materialize_cpp_cia_ops))
+        # One annotation there is evaluated thousands of times an export, and typing's is cached.
+        patch.setattr(torch._ops, "Callable", typing.Callable)
         yield
 
 
@@ -50,6 +60,7 @@ def exporters_tables_are_built_once():
 def libraries_are_not_searched_for_garbage():
     """Each full collection would otherwise walk all that the test files have imported."""
     gc.freeze()
+    gc.set_threshold(20_000)  # tracing makes many short-lived objects
 
 
 @pytest.fixture

@@ -36,8 +36,7 @@ def test_a_wrong_answer_raises_is_kept_and_has_no_speedup(tmp_path):
     assert Results.load(tmp_path / "r.json").row("bad")["status"] == "wrong"
 
 
-def test_an_answer_that_is_wrong_only_now_and_then_is_caught(monkeypatch):
-    monkeypatch.setattr("nbhelpers.measuring.timing.WARM_UP_SECONDS", 0)
+def test_an_answer_that_is_wrong_only_now_and_then_is_caught():
     results, x, calls = Results(), torch.ones(2), itertools.count(1)
     with pytest.raises(AssertionError, match="DIFFERS"):
         results.run("racy", lambda x: x * bool(next(calls) % 7), x, expected=x, repetitions=1)

@@ -12,6 +12,11 @@ from nbhelpers import NbhelpersError, measure
 
 
 @pytest.fixture
+def no_warm_up():
+    """Here the warm-up stays, unlike in conftest.py."""
+
+
+@pytest.fixture
 def taking(monkeypatch):
     """Make a callable whose calls move a pretend clock by the given seconds, the last for ever."""
     now = [0.0]
@@ -35,6 +40,11 @@ def test_a_slow_first_call_is_shown_apart(taking):
     assert timing.first_call_ms == pytest.approx(2000)
     assert (timing.median_ms, timing.mean_ms, timing.p99_ms) == pytest.approx((4, 4, 4))
     assert timing.per_second == pytest.approx(2000)
+
+
+def test_slow_calls_during_the_warm_up_are_no_samples(taking):
+    timing = measure(taking(2.0, 0.08, 0.08, 0.08, 0.004), repetitions=5)
+    assert timing.samples_ms == pytest.approx([4] * 5)
 
 
 def test_p99_is_withheld_from_50_samples(taking):

@@ -11,11 +11,6 @@ from nbhelpers import Metric, NbhelpersError, Results, Trial, cast
 from nbhelpers.display import table
 
 
-@pytest.fixture(autouse=True)
-def no_warm_up(monkeypatch):
-    monkeypatch.setattr("nbhelpers.measuring.timing.WARM_UP_SECONDS", 0)
-
-
 def tried(fn, reference, *inputs, given=None, **options):
     results = Results()
     trial = Trial(results, reference, *inputs, **options)
