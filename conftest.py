@@ -1,4 +1,4 @@
-"""For tests and notebooks alike: the `gpu` and `builder` marks, and the count of skipped cells."""
+"""For tests and notebooks alike: their order, the marks, and the count of skipped cells."""
 
 import os
 import tempfile
@@ -15,6 +15,11 @@ def pytest_configure(config):
         folder = tempfile.TemporaryDirectory()
         config.add_cleanup(folder.cleanup)
         os.environ["NBHELPERS_SKIP_LOG"] = str(Path(folder.name, "skipped"))
+
+
+def pytest_collection_modifyitems(items):
+    """Notebook 04 goes first, so that the speech tests find its fitted model in the cache."""
+    items.sort(key=lambda item: item.path.name != "04_citrinet_asr.ipynb")
 
 
 def pytest_runtest_setup(item):
