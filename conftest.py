@@ -17,9 +17,18 @@ def pytest_configure(config):
         os.environ["NBHELPERS_SKIP_LOG"] = str(Path(folder.name, "skipped"))
 
 
-def pytest_collection_modifyitems(items):
-    """Notebook 04 goes first, so that the speech tests find its fitted model in the cache."""
-    items.sort(key=lambda item: item.path.name != "04_citrinet_asr.ipynb")
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    """Two workers each take half of the list. Start both on notebooks, so that they end together.
+
+    Otherwise one gets them all, and is still in a long one when the other has nothing left to do.
+    """
+    if getattr(config, "workerinput", {}).get("workercount") == 2:
+        notebooks = [item for item in items if item.path.suffix == ".ipynb"]
+        tests = [item for item in items if item.path.suffix != ".ipynb"]
+        even, odd = notebooks[::2], notebooks[1::2]
+        middle = max(len(items) // 2 - len(even), 0)
+        items[:] = [*even, *tests[:middle], *odd, *tests[middle:]]
 
 
 def pytest_runtest_setup(item):
