@@ -38,6 +38,12 @@ HEADER = (
 )
 
 
+def fastest(rows: Iterable[Row], backend: str) -> Row:
+    """Return a back end's fastest form, among the rows of one run."""
+    forms = [row for row in rows if row["backend"] == backend and passed(row)]
+    return min(forms, key=lambda row: row["median_ms"])
+
+
 @dataclass
 class Race:
     """One model's rows that passed their check. `name` is its file's, as race.py knows it."""
@@ -55,7 +61,7 @@ class Race:
         return next(matching, {})
 
     def best(self, backend: str) -> Row:
-        return min((r for r in self.rows if r["backend"] == backend), key=lambda r: r["median_ms"])
+        return fastest(self.rows, backend)
 
     def ms(self, backend: str) -> float:
         return self.best(backend)["median_ms"]

@@ -14,7 +14,7 @@ from typing import Any
 
 import report_races
 from race_models import MODELS
-from report_races import Race, Row, fair, gain_of_choosing, listed, mean_ratio, wins
+from report_races import Race, Row, fair, fastest, gain_of_choosing, listed, mean_ratio, wins
 
 from nbhelpers import Results, passed
 from nbhelpers.display.tables import three_figures
@@ -47,12 +47,6 @@ def time(row: Row | None) -> str:
     if row is None:
         return ""
     return three_figures(row["median_ms"]) if passed(row) else row["status"]
-
-
-def fastest(rows: Iterable[Row], backend: str) -> Row:
-    """Return a back end's fastest form, among the rows of one run."""
-    forms = [row for row in rows if row["backend"] == backend and passed(row)]
-    return min(forms, key=lambda row: row["median_ms"])
 
 
 def by_batch(rows: list[Row], metric: str = "", heading: str = "") -> str:
