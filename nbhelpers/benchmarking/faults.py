@@ -66,7 +66,10 @@ class _Probe:
     built: Any = None
     build_error: str = ""
     agreement: Any = None  # once it has run
-    error: float = 0.0
+
+    @property
+    def error(self) -> float:
+        return 0.0 if self.agreement is None else self.agreement.error
 
 
 def find_fault(
@@ -156,7 +159,6 @@ class _Search:
         inputs, probe.built = tensors_in(probe.inputs), None
         outputs = [copied(tensors_in(runner(*copied(inputs)))) for _ in range(calls)]
         probe.agreement = self.compare(outputs[0], tensors_in(probe.expected))
-        probe.error = probe.agreement.error
         return outputs
 
     def repeat(self, whole: _Probe) -> str | None:

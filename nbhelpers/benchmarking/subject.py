@@ -105,7 +105,8 @@ class Subject(ABC):
 
     def trial(self, results: Results, check_inputs: Sequence[Any], **settings: Any) -> Trial:
         """Return a trial on the inputs, on `check_inputs`, and across the ranges."""
-        call = self.inputs_for("fp32").call
+        in_fp32 = self.inputs_for("fp32")
+        call = in_fp32.call
         batch = len(call[0]) if call[0].ndim else 1
         try:
             fn, _, params, macs, expected, caveat = self.reference
@@ -125,8 +126,7 @@ class Subject(ABC):
                 trial.also(name, call)
             except Exception as error:
                 raise BadInput(f"The model does not run on {name}. {explain(error)}") from error
-        taken = sizes.multiples(fn, self.inputs_for("fp32"))
-        self.inputs = replace(self.inputs, multiples=taken)
+        self.inputs = replace(self.inputs, multiples=sizes.multiples(fn, in_fp32))
         across = dict(self.inputs_for("fp32").across_the_range())
         left_out = [name for name, call in across.items() if not _add(trial, name, call)]
         if failed := ", ".join(left_out):

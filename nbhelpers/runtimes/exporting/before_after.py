@@ -181,8 +181,8 @@ class _QuickHalf(TorchDispatchMode):
             return self.model(*call)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        all_half = all(x.dtype == torch.float16 for x in tensors_in(args))
-        if op is torch.ops.aten.convolution.default and all_half:
+        is_convolution = op is torch.ops.aten.convolution.default
+        if is_convolution and all(x.dtype == torch.float16 for x in tensors_in(args)):
             return op(*tree_map_only(torch.Tensor, torch.Tensor.float, args)).half()
         return op(*args, **(kwargs or {}))
 
