@@ -180,6 +180,29 @@ def test_a_link_reaches_its_section_of_the_manual(page, course):
     expect(page.get_by_role("heading", name="The end")).to_be_in_viewport()
 
 
+def test_the_text_box_takes_real_keys(page, course):
+    code = "from nbhelpers.display import picker\npicker('Shout', ['replace me'], str.upper)"
+    notebook = new_notebook(cells=[new_code_cell(code)], metadata=KERNEL)
+    nbformat.write(notebook, course / "notebooks/typing.ipynb")
+    open_notebook(page, "typing.ipynb")
+    command(page, "notebook:run-all-cells")
+    output = show_cell(page, "Shout")
+    box = output.get_by_role("combobox")
+
+    box.click()
+    page.keyboard.press("ControlOrMeta+a")
+    # Outside a text box, JupyterLab takes a, b, dd, m and x for commands that change the cells.
+    page.keyboard.type("add a big bomx")
+    page.keyboard.press("ArrowLeft")
+    page.keyboard.press("Backspace")
+    assert box.input_value() == "add a big box"
+
+    page.keyboard.press("Enter")
+    expect(output).to_contain_text("ADD A BIG BOX")
+    assert on_panel(page, "return panel.model.cells.length") == 1
+    on_panel(page, "await panel.sessionContext.shutdown(); panel.dispose()")
+
+
 def test_widgets_work_and_say_when_they_cannot(page, course, widgets, tmp_path):
     (tmp_path / "<b>.png").write_text("not a picture")
     (tmp_path / "huge.jpg").write_bytes(bytes(41_000_000))

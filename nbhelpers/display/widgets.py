@@ -52,7 +52,9 @@ class _Form(anywidget.AnyWidget):
         list.append(...choices.map((choice) => new Option(choice)));
         Object.assign(input, { type: "text", value: choices[0], size: 50, hidden: false });
         input.setAttribute("list", list.id);
-        input.onkeydown = (e) => e.key === "Enter" && !e.isComposing && button.click();
+        input.addEventListener("keydown", (event) => {
+          if (event.key === "Enter" && !event.isComposing) button.click();
+        });
         button.onclick = () => {
           const fits = input.value.length <= limit;
           note.textContent = fits ? WAITING : ` That is over the limit of ${limit} characters.`;
