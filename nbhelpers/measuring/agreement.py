@@ -20,12 +20,6 @@ MAX_DEPTH = 20  # of objects inside objects, which may hold themselves
 class Agreement(Verdict):
     """The verdict on the worst of several outputs. True if they all agree."""
 
-    @property
-    def severity(self) -> tuple[bool, float, float]:
-        """A key that sorts the worst last. Errors that pass are set against their own limits."""
-        passes_by = self.error / self.tolerance if self and self.tolerance else 0.0
-        return not self, passes_by, self.error
-
     def require(self) -> Self:
         """Raise WrongAnswer unless the outputs agree."""
         if not self:

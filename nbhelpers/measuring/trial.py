@@ -124,7 +124,7 @@ class Trial:
         outcome = self.judge(fn, *inputs, tolerance=tolerance, timing=timing)
         row |= proof_fields(fn, copied(inputs), timing.output, via, fields) | outcome
         self._scopes[label, id(fn)] = row["scope"]
-        if not self.score and row["broken"] in ("sample", "part", "winner"):
+        if not self.score and row["broken"] in ("sample", "part", "value", "winner"):
             first = self.cases(*inputs)[0]
             row["reason"] += self._pytorchs_error(first, row["precision"], tolerance)
         return row

@@ -270,3 +270,51 @@ def test_rounded_pixels_and_large_floats_agree():
 def test_integers_of_any_two_types_are_compared(ours, theirs):
     assert compare(np.arange(9, dtype=ours), np.arange(9, dtype=theirs))
     assert not compare(np.arange(1, 10, dtype=ours), np.arange(9, dtype=theirs))
+
+
+@pytest.mark.parametrize("beside", [0, 5])
+def test_very_low_scores_are_compared_like_any_others(beside):
+    expected = torch.cat([-2e4 - 1e4 * torch.rand(4, 10), rn(4, beside)], 1)
+    low = expected < -1e4
+    assert compare(expected.half(), expected)
+    assert not compare(expected.where(~low, 1.5 * expected), expected)
+    assert not compare(expected.masked_fill(low, -torch.inf), expected)
+
+
+def test_only_a_constant_mask_beside_other_values_may_saturate():
+    masked = changed(rn(4, 10), (..., slice(7, None)), -1e9)
+    assert compare(masked.half(), masked)
+    assert compare(masked.clamp(min=-65504), masked)
+    assert not compare(masked.clamp(min=-100), masked)
+    all_low = torch.full((4, 10), -1e9)
+    assert not compare(all_low.half(), all_low)
+    fits_in_fp16 = masked.clamp(min=-2e4)
+    assert not compare(masked.clamp(min=-6e4), fits_in_fp16)
+
+
+def test_one_wild_value_in_a_large_output_differs():
+    expected = rn(2, 1, 2048, 2048)
+    expected[1, 0, 5, 7] = 0.5
+    wild = changed(expected, (1, 0, 5, 7), 9.0).half()
+    found = compare(wild, expected)
+    assert found.broken == "value"
+    assert found.where == "in sample 1"
+    assert compare(wild, expected, tolerance=0.06)
+
+
+@pytest.mark.parametrize("shape", [(256,), (256, 1)])
+def test_each_lone_score_is_a_sample(shape):
+    expected = torch.linspace(-5, 5, 256).view(shape)
+    assert compare((expected + 0.01).half(), expected)  # a right logit near zero
+    found = compare(changed(expected, 200, 3.5).half(), expected)
+    assert found.broken == "sample"
+    assert found.where == "in sample 200"
+
+
+@pytest.mark.parametrize("classes", [2, 3, 7])
+def test_a_changed_winner_among_few_classes_differs_unless_it_was_a_near_tie(classes):
+    expected = torch.full((2, classes), 200.0)
+    clear = changed(expected, (..., 0), 204.0)
+    assert compare(clear.flip(1).half(), clear).broken == "winner"
+    near_tie = changed(expected, (..., 0), 200.2)
+    assert compare(near_tie.flip(1).half(), near_tie)
