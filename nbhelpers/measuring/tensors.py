@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from dataclasses import fields, is_dataclass
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ def float_type(precision: str) -> torch.dtype:
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:
-    """Return the tensors and arrays in nested tuples, lists and dicts, in order."""
+    """Return the tensors and arrays in nested tuples, lists, dicts and dataclasses, in order."""
     if isinstance(value, torch.Tensor):
         return [value]
     if isinstance(value, np.ndarray):
@@ -25,6 +26,8 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
         return [torch.from_numpy(native if min(native.strides, default=0) >= 0 else native.copy())]
     if isinstance(value, Mapping):
         value = list(value.values())
+    elif is_dataclass(value) and not isinstance(value, type):
+        value = [getattr(value, field.name) for field in fields(value)]
     if isinstance(value, list | tuple):
         return [tensor for item in value for tensor in tensors_in(item)]
     return []

@@ -12,7 +12,7 @@ import uuid
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -161,6 +161,8 @@ def signature(values: Sequence[Any]) -> tuple[Any, ...] | None:
 def as_list(outputs: Any) -> list[torch.Tensor]:
     if isinstance(outputs, Mapping):
         outputs = list(outputs.values())
+    elif is_dataclass(outputs):
+        outputs = [getattr(outputs, field.name) for field in fields(outputs)]
     if isinstance(outputs, list | tuple):
         return [tensor for item in outputs for tensor in as_list(item)]
     return [outputs] if torch.is_tensor(outputs) else []
