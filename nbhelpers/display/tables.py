@@ -71,7 +71,7 @@ class Table:
 
 def provenance(results: Results) -> str:
     """Return one line that says where, when and with which libraries `results` were measured."""
-    if results.recorded and not results.rows:
+    if results.recorded and not results.rows and not results.notes:
         return "Nothing has been recorded for this notebook; its figures need a GPU."
     machine, versions = results.machine, results.machine.get("versions", {})
     names = ("torch", "tensorrt", "tensorrt-rtx")

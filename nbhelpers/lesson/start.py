@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import TypeVar
 
 import torch
-from IPython import get_ipython
+from IPython import InteractiveShell, get_ipython
 
 from nbhelpers.display.tables import caveat, table
 from nbhelpers.errors import BadInput, Unavailable
 from nbhelpers.lesson import gate
+from nbhelpers.lesson.history import Recorder, Replay
 from nbhelpers.machine import missing_tools
 from nbhelpers.measuring.memory import release_unused
 from nbhelpers.measuring.results import Results
@@ -22,7 +23,7 @@ from nbhelpers.runtimes.running.self_test import why_missing
 
 T = TypeVar("T")
 SCALES = ("quick", "small", "full")
-FULL_SCALE_GB = 20  # of free GPU memory
+FULL_SCALE_GB = 70  # of free GPU memory: the full scale has run only on an 80 GB GPU
 
 
 @dataclass(frozen=True, repr=False)
@@ -30,7 +31,7 @@ class Lesson:
     """What a notebook can run here. As the last value of a cell, it says that in words.
 
     `gpu` says whether engines run, and `builder` whether they build. `scale` is `"quick"` with no
-    GPU, `"full"` with 20 GB free and otherwise `"small"`, unless `NBHELPERS_SCALE` names one.
+    GPU, `"full"` with 70 GB free and otherwise `"small"`, unless `NBHELPERS_SCALE` names one.
     `results` holds the notebook's rows, and `folder` is for the files that it makes.
     """
 
@@ -81,7 +82,8 @@ def setup(name: str = "notebook", model: str = "model") -> Lesson:
     """Seed PyTorch, have `# needs:` cells skipped where they cannot run, and return a `Lesson`.
 
     With a GPU its results start empty, and rows are named `model` unless they say otherwise.
-    Without one they are those recorded for the notebook `name`.
+    Without one they are those recorded for the notebook `name`: each of its cells sees the rows
+    that it saw in the recorded run, and any other cell sees them all.
 
     Example:
         lesson = setup("my_notebook", model="ResNet-50")
@@ -115,9 +117,21 @@ def setup(name: str = "notebook", model: str = "model") -> Lesson:
             shell.input_transformers_cleanup.append(gate.gate)
         html = shell.display_formatter.formatters["text/html"]
         html.for_type(Results, lambda shown: table(shown)._repr_html_())
-        if target := recording_to():
-            shell.events.register("post_run_cell", lambda _: results.save(target))
+        _follow_cells(shell, results)
     return Lesson(gpu, why_missing("builder") is None, scale, results, folder)
+
+
+def _follow_cells(shell: InteractiveShell, results: Results) -> None:
+    """Replay recorded rows, or record live ones, cell by cell. This replaces an earlier `setup`."""
+    for event, callbacks in shell.events.callbacks.items():
+        for callback in list(callbacks):
+            if isinstance(getattr(callback, "__self__", None), Recorder | Replay):
+                shell.events.unregister(event, callback)
+    target = recording_to()
+    if target:
+        shell.events.register("post_run_cell", Recorder(results, target).after_cell)
+    elif results.recorded:
+        shell.events.register("pre_run_cell", Replay(results).before_cell)
 
 
 def _default_scale(gpu: bool) -> str:

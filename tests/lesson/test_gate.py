@@ -5,8 +5,9 @@ import pytest
 from nbclient import NotebookClient
 from nbformat.v4 import new_code_cell, new_notebook
 
-from nbhelpers import NbhelpersError, setup
-from nbhelpers.lesson import gate
+from nbhelpers import NbhelpersError, Results, setup
+from nbhelpers.lesson import gate, start
+from nbhelpers.lesson.fingerprints import fingerprint
 
 
 def test_in_a_kernel_with_no_gpu(tmp_path, monkeypatch):
@@ -55,3 +56,27 @@ def test_a_misspelt_setting_is_an_error(monkeypatch, name):
     monkeypatch.setenv(name, "fast")
     with pytest.raises(NbhelpersError, match=f"{name} is 'fast'"):
         setup()
+
+
+def test_a_kernel_that_is_recording_notes_the_rows_after_each_cell(tmp_path, monkeypatch):
+    monkeypatch.setenv("NBHELPERS_RECORD_TO", str(tmp_path / "results.json"))
+    monkeypatch.setenv("NBHELPERS_SCALE", "quick")
+    sources = [
+        "import nbhelpers.lesson.start as start; start.why_missing = lambda need: None",
+        "from nbhelpers import failed_row; start.setup(); results = start.setup().results",
+        "results.add(failed_row('a', 'eager', 'no reason', batch=1))",
+        "len(results.rows)",
+    ]
+    NotebookClient(new_notebook(cells=[new_code_cell(source) for source in sources])).execute()
+    assert Results.load(tmp_path / "results.json").notes["history"] == [
+        {"cell": fingerprint(sources[1])},
+        {"cell": fingerprint(sources[2]), "rows": [0]},
+        {"cell": fingerprint(sources[3])},
+    ]
+
+
+@pytest.mark.parametrize(("free_gb", "scale"), [(24, "small"), (48, "small"), (80, "full")])
+def test_only_a_gpu_like_the_recorded_one_gets_the_full_scale(monkeypatch, free_gb, scale):
+    monkeypatch.setattr("torch.cuda.mem_get_info", lambda: (free_gb * 2**30, free_gb * 2**30))
+    monkeypatch.setattr("torch.cuda.memory_reserved", lambda: 0)
+    assert start._default_scale(gpu=True) == scale
