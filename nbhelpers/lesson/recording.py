@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from difflib import SequenceMatcher
 from pathlib import Path
 from typing import Any
@@ -66,7 +67,8 @@ def _changes(recorded: list[str], cells: dict[int, str]) -> list[str]:
 def record(notebook: Path) -> None:
     """Run a copy under `pytest --nbmake`, at full scale on a GPU. Only a pass replaces anything.
 
-    The run goes on past a cell that fails, so that one use of the GPU shows every fault.
+    The run goes on past a cell that fails, so that one use of the GPU shows every fault. Edits
+    that are saved during the run are kept, and a cell whose code they changed gets no output.
     """
     source, lenient = _read(notebook), _read(notebook)
     lenient.metadata.setdefault("execution", {})["allow_errors"] = True
@@ -94,7 +96,7 @@ def record(notebook: Path) -> None:
 
 
 def store(results: Results, executed: Any, notebook: Path) -> None:
-    """Put a run in the place of the notebook and its recording."""
+    """Replace a notebook's recording with a run, and put the run's outputs into its cells."""
     results.notes["fingerprints"] = list(code_cells(executed).values())
     results.notes["timing_method"] = TIMING_METHOD
     results.notes["cells"] = gated_outputs(executed)
@@ -106,8 +108,32 @@ def store(results: Results, executed: Any, notebook: Path) -> None:
             if kept := {key: shown for key, shown in run["cells"].items() if key not in replaced}:
                 earlier.append(run | {"cells": kept})
         results.notes["earlier_cells"] = earlier
+    try:
+        current = _read(notebook)  # its author may have saved it since the run began
+    except BadInput as error:
+        kept_run = cache_folder("failed", notebook.name)
+        write_whole(kept_run, nbformat.writes(executed).encode())
+        results.save(kept_run.with_suffix(".json"))
+        raise BadInput(f"{error} Nothing was replaced. The run is in {kept_run}.") from None
+    _copy_outputs(executed, current)
+    write_whole(notebook, f"{nbformat.writes(current)}\n".encode())
     results.save(results_path(notebook))
-    write_whole(notebook, f"{nbformat.writes(executed)}\n".encode())
+
+
+def _copy_outputs(executed: nbformat.NotebookNode, current: nbformat.NotebookNode) -> None:
+    """Give each code cell of `current` the outputs that its code gave in `executed`, or none."""
+    runs = defaultdict(list)
+    for cell in executed.cells:
+        if cell.cell_type == "code":
+            runs[fingerprint(cell.source)].append(cell)
+    for cell in current.cells:
+        if cell.cell_type != "code":
+            continue
+        same_code = runs[fingerprint(cell.source)]
+        ran = same_code.pop(0) if same_code else nbformat.v4.new_code_cell()
+        cell.outputs = ran.outputs
+        cell.execution_count = ran.execution_count
+        cell.metadata.pop("execution", None)
 
 
 def gated_outputs(notebook: Any) -> dict[str, list[Any]]:

@@ -127,6 +127,40 @@ def test_a_failed_run_names_every_fault_and_replaces_nothing(write):
     assert not recording.results_path(path).exists()
 
 
+def run_of(*codes):
+    """Return a notebook as a run leaves it, in which each cell has printed its own code."""
+    notebook = notebook_of(*codes)
+    for cell in notebook.cells[1:]:
+        cell.outputs = [new_output("stream", name="stdout", text=cell.source)]
+    return notebook
+
+
+def test_edits_that_were_saved_during_a_run_are_kept(write):
+    edited = ["new()", "a()  # with a new comment", "b(2)", "c()"]
+    path = write(*edited, prose="New words")
+    recording.store(Results(date="May"), run_of("a()", "b(1)", "c()"), path)
+    prose, *cells = nbformat.read(path, 4).cells
+    assert prose.source == "New words"
+    assert [cell.source for cell in cells] == edited
+    assert [[output.text for output in cell.outputs] for cell in cells] == [
+        [],
+        ["a()"],
+        [],
+        ["c()"],
+    ]
+    assert recording.why_stale(path) == "since May, cells 2, 4 have changed"
+
+
+def test_a_notebook_that_was_damaged_during_a_run_is_left_and_the_run_is_kept(write):
+    path = write()
+    path.write_text("<<<<<<< half merged")
+    with pytest.raises(NbhelpersError, match=r"is not a notebook.*Nothing was replaced"):
+        recording.store(Results(date="May"), run_of("a()"), path)
+    assert path.read_text() == "<<<<<<< half merged"
+    assert nbformat.read(cache_folder("failed", path.name), 4).cells[1].outputs[0].text == "a()"
+    assert Results.load(cache_folder("failed", "lesson.json")).date == "May"
+
+
 def test_litter_is_dropped():
     outputs = [
         new_output("stream", name="stdout", text=f"{cache_folder()}/a\n"),
