@@ -70,13 +70,18 @@ def _read_config(answer: Answer, megabytes: int) -> Any:
 
 
 def _read_marks(answer: Answer, layers: int) -> Any:
-    """Give an answer a chain of activations, the first of them marked, and name the outputs."""
+    """Give an answer a chain of activations, the first of them marked, and name the outputs.
+
+    Nothing reads step 1, so that marking each layer's input differs from stopping one layer short.
+    """
     trt = libraries.import_tensorrt()
     _, network = new_network()
     x = network.add_input("x", trt.float32, (2, 8))
     for number in range(layers):
-        x = network.add_activation(x, trt.ActivationType.TANH).get_output(0)
-        x.name = f"step {number}"
+        output = network.add_activation(x, trt.ActivationType.TANH).get_output(0)
+        output.name = f"step {number}"
+        if number != 1:
+            x = output
     network.mark_output(network[0].get_output(0))
     made = answer(network)
     _require(made, "INetworkDefinition", "the network")
@@ -147,12 +152,14 @@ def add_linear_sampler(x: Tensor) -> Answers:
     yield "The model has align_corners=False.", sample(align_corners=True)
 
 
-@exercise((3,), (6,), run=_read_marks)
+@exercise((4,), (6,), run=_read_marks)
 def mark_everything(layers: int) -> Answers:
     names = [f"step {number}" for number in range(layers)]
     yield RIGHT, {"the outputs": names}
     yield "Nothing new is marked.", {"the outputs": names[:1]}
-    yield "The last layer is left out: mark outputs, not inputs.", {"the outputs": names[:-1]}
+    yield "Your loop stops one short: the last layer is left out.", {"the outputs": names[:-1]}
+    read = [names[0], *names[2:-1]]
+    yield "Only what a layer reads is marked: mark outputs, not inputs.", {"the outputs": read}
 
 
 @exercise((random_tensor(8, 100), 5), (random_tensor(4, 30), 3), run=add_layers)

@@ -200,11 +200,18 @@ def best_within(rows: list[dict[str, Any]], budget_ms: float) -> Answers:
     yield "That is the fastest; spend the budget on accuracy.", "small" if in_time else None
 
 
-@exercise(((300 + random_tensor(2, 8)).half(),), (random_tensor(2, 3, 4).half(),))
+@exercise(
+    ((300 + random_tensor(2, 8)).half(),),
+    (random_tensor(2, 3, 4).half(),),
+    (300 * torch.eye(4).half(),),  # a square overflows, and the mean of the squares does not
+)
 def safe_rms(x: torch.Tensor) -> Answers:
-    in_fp32 = x.float().square().mean(-1).sqrt()
+    mean_square = x.float().square().mean(-1)
+    in_fp32 = mean_square.sqrt()
+    fix = "Cast up before you square, and cast back only after the root."
     yield RIGHT, in_fp32.half()
-    yield "The square overflowed: cast before it.", x.square().mean(-1).sqrt()
+    yield f"The squares overflowed FP16. {fix}", x.square().mean(-1).sqrt()
+    yield "You cast back too early: only the root fits in FP16.", mean_square.half().sqrt()
     yield "Right values; now cast back to FP16.", in_fp32
 
 

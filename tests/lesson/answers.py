@@ -172,7 +172,8 @@ ANSWERS = {
         "(x.double().norm(dim=-1) / x.shape[-1] ** 0.5).to(x.dtype)": RIGHT,
         "m = x.abs().amax(-1); return (x / m[..., None]).square().mean(-1).sqrt() * m": RIGHT,
         "x.square().float().mean(-1).sqrt().half()": "overflowed",
-        "x.float().square().mean(-1).half().sqrt()": "overflowed",
+        "x.float().square().half().mean(-1).sqrt()": "cast back only after the root",
+        "x.float().square().mean(-1).half().sqrt()": "cast back too early",
         "x.float().square().mean(-1).sqrt()": "cast back",
         "x.float().square().mean(-1).sqrt().bfloat16()": WRONG,
         "x.float().square().mean(1).sqrt().half()": WRONG,
@@ -341,6 +342,8 @@ ANSWERS = {
         "[network.mark_output(layer.get_input(0)) for layer in network]; return network": (
             "mark outputs, not inputs"
         ),
+        "for i in range(network.num_layers - 1): network.mark_output(network[i].get_output(0))\n"
+        "return network": "stops one short",
         "network.mark_output(network[1].get_output(0)); return network": WRONG,
         "[network.mark_output(layer.get_output(0)) for layer in network]\npass": "`return`",
         "[layer.get_output(0) for layer in network]": "where there should be the network",
