@@ -11,9 +11,10 @@ from typing import Any
 from nbhelpers import hub
 from nbhelpers.errors import BadInput, Unavailable, brief
 from nbhelpers.hub import CITRINET
+from nbhelpers.machine import install_command
 from nbhelpers.paths import StrPath, existing_file
 from nbhelpers.progress import quietly
-from nbhelpers.speech.ctc import INSTALL
+from nbhelpers.speech.ctc import join_apostrophes
 
 
 @cache
@@ -24,7 +25,8 @@ def import_nemo() -> Any:
             import nemo.collections.asr as asr
             from nemo.utils import logging
     except ImportError as error:
-        raise Unavailable(f"NeMo does not import ({brief(error)}). Run: {INSTALL}") from error
+        install = install_command("speech")
+        raise Unavailable(f"NeMo does not import ({brief(error)}). Run: {install}") from error
     logging.set_verbosity(logging.ERROR)
     return asr
 
@@ -68,9 +70,12 @@ def _uses_wordpiece(path: str) -> bool:
 
 
 def nemo_transcribe(model: Any, audio: StrPath | Sequence[StrPath], batch_size: int) -> list[str]:
-    """Return the texts that NeMo's `model` gives for `audio`: a list of files, or a manifest."""
+    """Return the texts that NeMo's `model` gives for `audio`: a list of files, or a manifest.
+
+    A word that NeMo leaves split at its apostrophe is joined, as `transcribe` joins it.
+    """
     given = str(audio) if isinstance(audio, str | os.PathLike) else [str(path) for path in audio]
     with quietly():
         heard = model.transcribe(given, batch_size=batch_size, verbose=False)
     model.eval().requires_grad_(False)  # transcribe leaves the encoder unfrozen and training
-    return [hypothesis.text for hypothesis in heard]
+    return [join_apostrophes(hypothesis.text) for hypothesis in heard]

@@ -8,8 +8,16 @@ from dataclasses import dataclass
 import torch
 
 from nbhelpers.errors import BadInput, Unavailable, WrongAnswer
+from nbhelpers.machine import install_command
 
-INSTALL = 'pip install ".[speech]" in the course folder (make install does it too)'
+SPLIT_APOSTROPHE = re.compile(
+    r"""
+      (?<=\w)        [ ]?'[ ] (?=(?:s|t|d|m|ll|re|ve|er)\b)   # it's, don't, we'll, ne'er
+    | (?<=\b[dloy])  [ ]?'[ ] (?=\w)                          # o'clock, d'Arcy
+    | (?<=\bma)      [ ]?'[ ] (?=am\b)
+    """,
+    re.VERBOSE | re.IGNORECASE,
+)
 
 
 def greedy_decode(scores: torch.Tensor, lengths: torch.Tensor, blank: int) -> list[list[int]]:
@@ -23,10 +31,18 @@ def greedy_decode(scores: torch.Tensor, lengths: torch.Tensor, blank: int) -> li
     return decoded
 
 
+def join_apostrophes(text: str) -> str:
+    """Join an English word that WordPiece has split at its apostrophe, such as "don' t".
+
+    The apostrophe that ends a word, as in "the boys' hats", keeps its space.
+    """
+    return SPLIT_APOSTROPHE.sub("'", text)
+
+
 def normalize(text: str) -> str:
     """Lower the case and drop punctuation, keeping apostrophes inside words."""
     text = unicodedata.normalize("NFKC", text).casefold().replace("\u2019", "'")
-    text = re.sub(r"(?<=\w) ' (?=\w)", "'", text)  # WordPiece spells "don ' t"
+    text = join_apostrophes(text)
     kept = (c if c == "'" or unicodedata.category(c)[0] in "LMN" else " " for c in text)
     return " ".join(word.strip("'") for word in "".join(kept).split() if word.strip("'"))
 
@@ -52,7 +68,8 @@ def word_error_rate(references: Sequence[str | None], heard: Sequence[str]) -> W
     try:
         import jiwer
     except ImportError:
-        raise Unavailable(f"Word error rates need jiwer. Run: {INSTALL}") from None
+        install = install_command("speech")
+        raise Unavailable(f"Word error rates need jiwer. Run: {install}") from None
     if isinstance(references, str) or isinstance(heard, str) or len(references) != len(heard):
         raise BadInput("word_error_rate takes two lists of texts, of the same length.")
     truth = [normalize(text) for text in references if text is not None]

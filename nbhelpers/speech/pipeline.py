@@ -11,7 +11,7 @@ from nbhelpers.errors import BadInput
 from nbhelpers.loading import in_groups, read_ahead
 from nbhelpers.progress import progress
 from nbhelpers.speech.audio import load_audio
-from nbhelpers.speech.ctc import greedy_decode
+from nbhelpers.speech.ctc import greedy_decode, join_apostrophes
 from nbhelpers.speech.manifest import Utterance
 
 MIN_SECONDS = 0.05  # features are normalised over time, which takes a few frames
@@ -61,7 +61,7 @@ class CitrinetRecognizer:
         count, blank = len(audio), scores.shape[-1] - 1
         decoded = greedy_decode(scores[:count], lengths[:count], blank)
         to_text = self.model.decoding.decode_tokens_to_str_with_strip_punctuation
-        return [to_text(tokens) for tokens in decoded]
+        return [join_apostrophes(to_text(tokens)) for tokens in decoded]
 
 
 @dataclass

@@ -186,8 +186,21 @@ def test_a_title_that_is_not_utf_8_does_no_harm(tmp_path):
     assert len(load_audio(path)) == 32_000
 
 
-def test_a_split_apostrophe_is_no_error():
-    assert word_error_rate(["I don't know"], ["i don ' t know"]).errors == 0
+@pytest.mark.parametrize(
+    ("said", "heard"),
+    [
+        ("I don't know", "i don ' t know"),
+        ("I don't know", "i don' t know"),
+        ("We'll see James's at six o'clock, ma'am", "we' ll see james' s at six o' clock ma' am"),
+        ("the boys' hats", "the boys ' hats"),
+        ("the boys' hats", "the boys hats"),
+        ("He said 'go' to them", "he said go to them"),
+    ],
+)
+def test_a_split_apostrophe_is_no_error_and_two_words_stay_two(said, heard):
+    found = word_error_rate([said], [heard])
+    assert found.errors == 0
+    assert found.words == len(said.split())
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such names")

@@ -45,6 +45,56 @@ def test_words_equal_nemos(nemo, recognizer, batch_size):
     assert transcribe(recognizer, CLIPS, batch_size) == theirs == TEXTS
 
 
+@pytest.mark.parametrize("clip", CLIPS, ids=lambda clip: clip.path.stem)
+def test_the_stand_in_has_no_near_tie_in_any_frame(nemo, clip):
+    recognizer = CitrinetRecognizer(nemo, Citrinet(nemo))
+    inputs = recognizer.features(*pad_batch([load_audio(clip.path)]))
+    scores, (frames,) = recognizer.network(*inputs)
+    best, second = scores[0, :frames].topk(2).values.unbind(-1)
+    assert (best - second).min() > 3
+
+
+def test_a_fit_that_is_never_sure_fails_and_caches_nothing(tmp_path, monkeypatch):
+    monkeypatch.setitem(SIZES, "small", (8, 1, 128, [[3]]))
+    monkeypatch.setattr("nbhelpers.speech.stand_in.MAX_CYCLES", 1)
+    soundfile.write(tmp_path / "short.wav", load_audio(CLIPS[0].path)[:3200], 16_000)
+    too_many_words = Utterance.from_file(tmp_path / "short.wav", TEXTS[0])
+    with pytest.raises(NbhelpersError, match=r"still unsure of 1 of 1 clips.*and mister john"):
+        fit_citrinet([too_many_words])
+    assert not list(tmp_path.rglob("*.nemo"))
+
+
+def choose_clips(manifest, pretrained):
+    """Run the cell of notebook 04 that chooses the clips, and return its variables."""
+    cells = json.loads((NOTEBOOKS / "04_citrinet_asr.ipynb").read_bytes())["cells"]
+    (source,) = (text for cell in cells if "(MANIFEST)" in (text := "".join(cell["source"])))
+    names = {"speech": speech, "clips": CLIPS, "MANIFEST": manifest, "pretrained": pretrained}
+    exec(source, names)
+    return SimpleNamespace(**names)
+
+
+def manifest_of(folder, *seconds_and_texts):
+    lines = []
+    for number, (seconds, text) in enumerate(seconds_and_texts):
+        soundfile.write(folder / f"{number}.wav", torch.zeros(int(16_000 * seconds)), 16_000)
+        lines.append(json.dumps({"audio_filepath": f"{number}.wav", "text": text}))
+    (folder / "manifest.jsonl").write_text("\n".join(lines))
+    return folder / "manifest.jsonl"
+
+
+def test_only_a_pretrained_model_gets_the_manifests_clips(tmp_path):
+    manifest = manifest_of(tmp_path, (20, "fine"), (31, "too long"), (0.01, "short"), (1, None))
+    assert choose_clips(manifest, pretrained=False).utterances == CLIPS
+    chosen = choose_clips(manifest, pretrained=True)
+    assert [clip.text for clip in chosen.listed] == ["fine"]
+    assert [clip.text for clip in chosen.utterances] == [*TEXTS, "fine"]
+
+
+def test_a_manifest_with_no_usable_clip_leaves_the_shipped_ones_and_says_so(tmp_path, capsys):
+    assert choose_clips(manifest_of(tmp_path, (31, "too long")), pretrained=True).listed == CLIPS
+    assert "1 of the manifest's 1 clips are left out" in capsys.readouterr().out
+
+
 def test_padding_never_reaches_a_clip(recognizer):
     short, long = load_audio(CLIPS[1].path)[:16_000], load_audio(CLIPS[0].path).repeat(3)[:240_000]
     alone, (frames,) = recognizer.network(*recognizer.features(*pad_batch([short])))
@@ -137,7 +187,8 @@ def test_a_longer_manifest_holds_no_more_audio(monkeypatch):
 
 def test_without_the_extra_the_error_names_the_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "nemo.collections.asr", None)
-    with pytest.raises(NbhelpersError, match=r'pip install "\.\[speech\]"'):
+    monkeypatch.setattr("nbhelpers.machine.installed_by_make", lambda: False)
+    with pytest.raises(NbhelpersError, match=r"Run: python -m pip install .*\[speech\]"):
         import_nemo.__wrapped__()  # not the cached import
 
 
@@ -163,3 +214,13 @@ def test_a_wordpiece_checkpoint_loads_offline_after_fetch(tmp_path, monkeypatch)
     heard = transcribe(CitrinetRecognizer(model, Citrinet(model)), CLIPS[:2])
     assert heard == nemo_transcribe(model, [clip.path for clip in CLIPS[:2]], 2)
     assert model.tokenizer.vocab_size == len(pieces) + 26
+
+    # Have the model say "don't", whose apostrophe is a token of its own.
+    tokens = torch.tensor(model.tokenizer.text_to_ids("don't"))
+    scores = torch.eye(model.tokenizer.vocab_size + 1)[tokens][None].log_softmax(-1)
+    frames = torch.tensor([len(tokens)])
+    assert transcribe(CitrinetRecognizer(model, lambda *_: (scores, frames)), CLIPS[:1]) == [
+        "don't"
+    ]
+    monkeypatch.setattr(model, "forward", lambda **_: (scores, frames, tokens[None]))
+    assert nemo_transcribe(model, [CLIPS[0].path], 1) == ["don't"]
