@@ -9,6 +9,7 @@ import onnx
 import pytest
 import torch
 from awkward_models import Does
+from packaging.version import Version
 from torch import nn
 
 from nbhelpers import (
@@ -61,6 +62,11 @@ def by_modelopt(model, x, name):
     return modelopt.quantize(model, getattr(modelopt, name), lambda m: m(x)).eval()
 
 
+def skip_before_ada(precision):
+    if precision == "fp8" and Version(machine.gpu()[1]) < Version("8.9"):
+        pytest.skip("FP8 needs an Ada GPU or a later one")
+
+
 def builds_eight_bits():
     return machine.gpu() or libraries.is_rtx(at_least="1.7")
 
@@ -91,7 +97,7 @@ def test_a_stem_the_last_layer_and_those_named_are_left_out():
     assert quantized_in(convs[:1], x) == ["0"]
     for calls, options, said in [
         ([x], {"leave_out": ["head"]}, "'head', which names no"),
-        ([x], {"leave_out": ["*"]}, "left to quantise"),
+        ([x], {"leave_out": ["*"]}, "left to quantize"),
         (x, {}, "a list of calls"),
         ([x[:, :2]], {}, "A call to calibrate on fails"),
     ]:
@@ -195,7 +201,7 @@ def test_build_saves_an_eight_bit_folder_or_says_what_to_install(run):
     eight = "--precision int8 --calibrate data --compute-accuracy --images data"
     status, text = run(f"build {own} {eight} --save s")
     if not builds_eight_bits():
-        assert (status, "pip install 'tensorrt-rtx==1.7.*'" in text) == (1, True), text
+        assert (status, "install tensorrt-rtx 1.7" in text) == (1, True), text
         return
     assert status == 0, text
     facts = json.loads(Path("s/saved.json").read_text())
@@ -222,6 +228,7 @@ def test_eight_bits_run_on_the_gpu_and_are_saved(backend, precision, tmp_path, m
     from nbhelpers.cli.main import main
     from nbhelpers.shipping.keep import Keeper
 
+    skip_before_ada(precision)
     whole = Keeper.keep_fastest
     monkeypatch.setattr(Keeper, "keep_fastest", lambda k, tried, r: whole(k, tried[-1:], r))
     model, call = first_token()
@@ -236,6 +243,7 @@ def test_eight_bits_run_on_the_gpu_and_are_saved(backend, precision, tmp_path, m
 @pytest.mark.gpu
 def test_torch_tensorrt_takes_fp8_and_says_that_it_has_no_int8():
     pytest.importorskip("tensorrt_rtx")
+    skip_before_ada("fp8")
     x, backends = torch.randn(32, 32), ["torch-tensorrt:int8", "torch-tensorrt:fp8"]
     _, int8, fp8 = benchmark(mlp(), x, backends=backends, calibration=[x], tolerance=0.2).rows
     assert "Use tensorrt:int8" in int8["reason"]

@@ -1,7 +1,6 @@
 """PyTorch at its best, which is what TensorRT has to beat."""
 
 import copy
-import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -10,6 +9,7 @@ from typing import Any
 import torch
 import torch._inductor.config
 
+from nbhelpers.errors import BadInput
 from nbhelpers.measuring.tensors import DTYPES, main_precision
 from nbhelpers.measuring.timing import interleave
 from nbhelpers.progress import quietly
@@ -24,15 +24,16 @@ def cast(
 ) -> Any:
     """Return a copy of `model` in `dtype`, with its 2-D convolutions channels-last if asked.
 
-    Complex tensors stay as they are. A warning names any weights that are too large for `dtype`.
+    Complex tensors stay as they are. A weight that is too large for `dtype` raises BadInput.
     """
     main = DTYPES.get(main_precision(model.parameters()) or "fp32", torch.float64)
     original, model = model, copy_of(model)
     model._apply(lambda x: x.to(device, dtype if x.is_floating_point() else None))
     for weight in model.parameters():
         weight.requires_grad_(False)
-    if dtype == torch.float16 and (lost := _overflowed(original, model)):
-        warnings.warn(f"Too large for FP16, and now infinite: {', '.join(lost[:4])}.", stacklevel=2)
+    weights = dict([*original.named_parameters(), *original.named_buffers()])
+    for name, weight in [*model.named_parameters(), *model.named_buffers()]:
+        _require_fit(name, weights[name], weight.dtype)
     with suppress(NotImplementedError):  # an exported module has only one mode
         model.eval()
     for module in model.modules():
@@ -54,16 +55,30 @@ def copy_of(model: torch.nn.Module, share_weights: bool = False) -> Any:
         return copy.deepcopy(model, made)
 
 
-def _overflowed(before: torch.nn.Module, after: torch.nn.Module) -> list[str]:
-    """Name the weights that became plus infinity. At minus infinity, a mask still works."""
-    old, new = (dict([*m.named_parameters(), *m.named_buffers()]) for m in (before, after))
-    return [
-        name
-        for name, x in new.items()
-        if x.dtype == torch.float16
-        and not x.is_meta
-        and x.isposinf().sum().item() > old[name].isposinf().sum().item()
-    ]
+def overflows(weight: torch.Tensor, dtype: torch.dtype) -> bool:
+    """Say whether a cast to `dtype` would make a weight infinite. A mask may become -inf.
+
+    A mask holds one negative constant, either many times or with nothing but zeros beside it.
+    """
+    if not weight.is_floating_point() or weight.is_meta:
+        return False
+    if torch.finfo(weight.dtype).max <= torch.finfo(dtype).max:
+        return False
+    lost = weight[weight.to(dtype).isinf() & weight.isfinite()]
+    if not lost.numel():
+        return False
+    is_negative_constant = lost.min() == lost.max() and lost.max() < 0
+    is_mask = is_negative_constant and (lost.numel() > 1 or weight.count_nonzero() == 1)
+    return not is_mask
+
+
+def _require_fit(name: str, weight: torch.Tensor, dtype: torch.dtype) -> None:
+    if overflows(weight, dtype):
+        peak = weight[weight.isfinite()].abs().max().item()
+        raise BadInput(
+            f"The weight {name!r} reaches {peak:.3g}, which would be infinite in {dtype}. "
+            "Use FP32 or BF16, or rescale that layer."
+        )
 
 
 def _retarget(module: Any, types: dict[torch.dtype, torch.dtype], device: str | None) -> None:
@@ -83,6 +98,7 @@ def _retarget(module: Any, types: dict[torch.dtype, torch.dtype], device: str | 
             path, _, name = node.target.rpartition(".")
             owner = module.get_submodule(path)
             if torch.is_tensor(constant := vars(owner).get(name)):
+                _require_fit(node.target, constant, moved(constant.dtype))
                 setattr(owner, name, constant.to(device, moved(constant.dtype)))
     module.recompile()
 

@@ -5,7 +5,7 @@ import json
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import onnx
@@ -17,6 +17,7 @@ from nbhelpers.errors import BadInput
 from nbhelpers.paths import StrPath, existing_file
 from nbhelpers.runtimes.advice import cure
 from nbhelpers.runtimes.inputs import Shapes, as_ranges
+from nbhelpers.runtimes.onnx_weights import external_weights, stored_tensors
 from nbhelpers.runtimes.running.runtime import UNLIMITED, InputSpec
 
 MAX_BYTES = 2**31  # protobuf's own limit; larger models keep their weights in other files
@@ -32,7 +33,7 @@ _FLOATS: dict[int, str] = {
 
 
 class OnnxFile:
-    """An ONNX model whose external weights are known to exist, but are not loaded."""
+    """An ONNX model whose external weights are known to exist whole, but are not loaded."""
 
     def __init__(self, path: StrPath) -> None:
         self.path = existing_file(path, "ONNX file")
@@ -49,12 +50,9 @@ class OnnxFile:
             if output.type.WhichOneof("value") in ("sequence_type", "map_type"):
                 where = f"Output {output.name!r} ({makers.get(output.name)}) of {self.path.name}"
                 raise BadInput(f"{where} is not a tensor.{cure(where)}")
-        self._weights = list(_tensors(self.model.graph))
-        names = {entry.value for entry in weight_locations(self.model)}
-        self.weight_files: list[Path] = [self.path.parent / name for name in sorted(names)]
-        for file in self.weight_files:
-            if not file.is_file():
-                raise BadInput(f"{self.path.name} keeps its weights in {file}, which is missing.")
+        self._weights = list(stored_tensors(self.model))
+        files = {weight.file for weight in external_weights(self.model, self.path)}
+        self.weight_files: list[Path] = sorted(files, key=str)
 
     @property
     def inputs(self) -> list[onnx.ValueInfoProto]:
@@ -151,18 +149,3 @@ def _macs(node: onnx.NodeProto, shapes: dict[str, list[int]]) -> int:
     if node.op_type == "Gemm":
         return output[0] * math.prod(weight)
     return math.prod(data if node.op_type == "ConvTranspose" else output) * math.prod(weight[1:])
-
-
-def weight_locations(model: onnx.ModelProto) -> list[onnx.StringStringEntryProto]:
-    """Return the entries that name a file of weights."""
-    entries = (entry for tensor in _tensors(model.graph) for entry in tensor.external_data)
-    return [entry for entry in entries if entry.key == "location"]
-
-
-def _tensors(graph: onnx.GraphProto) -> Iterator[TensorProto]:
-    yield from graph.initializer
-    for attribute in (attribute for node in graph.node for attribute in node.attribute):
-        if attribute.HasField("t"):
-            yield attribute.t
-        if attribute.HasField("g"):
-            yield from _tensors(attribute.g)

@@ -2,7 +2,6 @@
 
 import copy
 import keyword
-import os
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -13,7 +12,8 @@ from onnx_ir.passes import common
 
 from nbhelpers.errors import BadInput, brief
 from nbhelpers.progress import quietly
-from nbhelpers.runtimes.onnx_file import OnnxFile, weight_locations
+from nbhelpers.runtimes.onnx_file import OnnxFile
+from nbhelpers.runtimes.onnx_weights import load_external_weights
 
 MAX_INSIDE = 1_900_000_000  # bytes of weights that fit inside an ONNX file, with room for its graph
 
@@ -23,16 +23,12 @@ def read_plain(file: OnnxFile) -> Any:
 
     Its weights are initializers and not inputs, and an axis has a name only if that is a real one.
     """
-    proto, folder = copy.deepcopy(file.model), file.path.parent
-    # Hugging Face's cache links to a file and to its weights, which really lie side by side.
-    if any(weights.is_symlink() for weights in file.weight_files):
-        folder = file.path.resolve().parent
-        for entry in weight_locations(proto):
-            entry.value = os.path.relpath((file.path.parent / entry.value).resolve(), folder)
+    if file.model.graph.sparse_initializer:  # onnx-ir would drop them
+        raise BadInput(f"{file.path} has sparse weights. Export it again with dense ones.")
+    proto = copy.deepcopy(file.model)
+    load_external_weights(proto, file.path)
     try:
         model: Any = ir.from_proto(proto)
-        ir.external_data.set_base_dir(model.graph, folder)
-        ir.external_data.load_to_model(model)
         model.ir_version = max(model.ir_version, 4)  # before that, weights had to be inputs
         common.InlinePass()(model)
         common.RemoveInitializersFromInputsPass()(model)
@@ -54,10 +50,15 @@ def is_placeholder(size: Any) -> bool:
     return keyword.iskeyword(name) or not any(map(str.isalnum, name)) or name.startswith("-")
 
 
+def is_large(model: ir.Model) -> bool:
+    """Say whether a model's weights have to go in a file of their own."""
+    values = [value for graph in model.graphs() for value in graph.initializers.values()]
+    return sum(value.const_value.nbytes for value in values if value.const_value) > MAX_INSIDE
+
+
 def write(model: Any, path: Path, check: Callable[[Path], None] = lambda _: None) -> Path:
     """Write a model whole, once `check` has passed it. Large weights go to PATH.data."""
-    weights = (value.const_value for g in model.graphs() for value in g.initializers.values())
-    large = sum(weight.nbytes for weight in weights) > MAX_INSIDE
+    large = is_large(model)
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent) as staging:
         staged = Path(staging, path.name)

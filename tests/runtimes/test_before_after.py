@@ -1,7 +1,9 @@
 """Whatever changes a model checks its own work, and raises no false alarm."""
 
-import warnings
+import random
+import runpy
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,10 +13,21 @@ from awkward_models import Does
 from torch import nn
 from torch.nn.utils import prune
 
-from nbhelpers import NbhelpersError, OrtRunner, cast, compare, export_onnx
+from nbhelpers import (
+    NbhelpersError,
+    OrtRunner,
+    benchmark,
+    cast,
+    compare,
+    export_onnx,
+    export_program,
+)
 from nbhelpers.runtimes.exporting import export
+from nbhelpers.runtimes.exporting.before_after import require_same
+from nbhelpers.runtimes.inputs import ModelInputs
+from nbhelpers.runtimes.onnx_file import OnnxFile
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning:nbhelpers", "error:.*checked")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning:nbhelpers", "ignore:Noisy timing")
 PLACES = torch.tensor([0, 0, 1, 2, 2, 2])
 
 
@@ -74,8 +87,8 @@ def test_a_heavy_fixed_batch_is_checked_on_two_samples(tmp_path, monkeypatch):
     with pytest.raises(NbhelpersError, match="DIFFERS"):
         export_onnx(Does(lambda m, x, _: halved_sums(m.conv(x)), conv=conv), x, tmp_path / "m")
     assert batches == {2}
-    with pytest.warns(UserWarning, match="could not be checked.*batch is large"):
-        export_onnx(Does(lambda m, x, _: m.conv(x).view(16, 162), conv=conv), x, tmp_path / "m")
+    export_onnx(Does(lambda m, x, _: m.conv(x).view(16, 162), conv=conv), x, tmp_path / "m")
+    assert batches == {2, 16}, "a model that takes no other batch is checked whole"
 
 
 def test_an_encoder_that_zeroes_its_padding_is_refused_with_the_cure(tmp_path):
@@ -102,7 +115,14 @@ NO_FAULTS = {
     "ranks in FP16": lambda: close_call(torch.float16),
     "ranks in BF16": lambda: close_call(torch.bfloat16),
     "ties": lambda: (step(lambda x: x.relu().topk(40).indices), torch.randn(2, 50)),
-    "overflow": lambda: (step(lambda x: x / x.square().sum()), torch.full((2, 8), 300.0).half()),
+    "an overflow that changes no answer": lambda: (
+        step(lambda x: (x * x).tanh()),
+        torch.full((2, 8), 300.0).half(),
+    ),
+    "an operator that a CPU lacks in FP16": lambda: (
+        step(lambda x: F.avg_pool3d(x, 2)),
+        torch.randn(1, 2, 4, 4, 4).half(),
+    ),
     "an empty mask": lambda: (step(lambda x: (x - 12).sigmoid()), torch.randn(1, 1, 32, 32)),
     "NaN": lambda: (step(torch.log), torch.randn(2, 8)),
     "nothing found": lambda: (step(lambda x: x[x > 99]), torch.randn(9)),
@@ -127,17 +147,99 @@ class Memory:
     past: torch.Tensor
 
 
-@pytest.mark.parametrize(
-    ("fn", "said"),
-    [
-        (lambda x: x + torch.randn_like(x), "output 'result' is random"),
-        (lambda x: Memory(x.cumsum(1)), "left out: result"),
-        (lambda x: x.to(torch.int16).amax(1), "could not be checked.*ONNX Runtime"),
-    ],
-)
-def test_what_cannot_be_checked_or_kept_is_exported_with_a_warning(fn, said, tmp_path):
-    with pytest.warns(UserWarning, match=said):
-        assert export_onnx(step(fn), torch.randn(2, 8), tmp_path / "m.onnx").exists()
+def lacking(x):
+    """ONNX Runtime has no Tan in FP64."""
+    return x.double().tan().float()
+
+
+def symbolic(x):
+    return torch.onnx.ops.symbolic("vendor::Op", [x], dtype=x.dtype, shape=x.shape, version=1)
+
+
+UNCHECKABLE = {
+    "output 'result' is random": lambda: (lambda x: x + torch.randn_like(x), torch.randn(2, 8)),
+    "output 'result' is all NaN": lambda: (torch.log, -1 - torch.rand(2, 8)),
+    "ONNX Runtime cannot load": lambda: (lacking, torch.rand(2, export.MAX_EVALUATED_VALUES)),
+    "torch.onnx.ops.symbolic": lambda: (symbolic, torch.randn(2, 8)),
+}
+
+
+@pytest.mark.parametrize("said", UNCHECKABLE)
+def test_what_cannot_be_checked_is_written_only_on_request(said, tmp_path):
+    fn, x = UNCHECKABLE[said]()
+    with pytest.raises(
+        NbhelpersError, match=f"could not be checked.*{said}.*check=False.*no-check"
+    ):
+        export_onnx(step(fn), x, tmp_path / "m.onnx")
+    assert not list(tmp_path.iterdir())
+    assert export_onnx(step(fn), x, tmp_path / "m.onnx", check=False).exists()
+
+
+def test_a_model_too_large_to_check_is_refused_before_it_is_traced(tmp_path, monkeypatch):
+    monkeypatch.setattr(export, "MAX_WEIGHTS", 10)
+    model = Does(lambda *_: pytest.fail("the model ran"), dense=nn.Linear(4, 4))
+    with pytest.raises(NbhelpersError, match=r"over 10 weights.*check=False"):
+        export_onnx(model, torch.ones(1, 4), tmp_path / "m.onnx")
+
+
+def test_a_small_file_that_onnx_runtime_cannot_load_is_checked_another_way(tmp_path):
+    x = torch.rand(1, 2, 9, 9)
+    path = export_onnx(step(lacking), x, tmp_path / "m.onnx")
+    with pytest.raises(NbhelpersError, match="cannot load"):
+        OrtRunner(path)
+    with pytest.raises(NbhelpersError, match="output 'result' DIFFERS"):
+        export_onnx(step(lambda x: halved_sums(lacking(x))), x, tmp_path / "wrong.onnx")
+
+
+def test_a_random_program_is_compared_from_one_seed():
+    x = torch.randn(2, 8)
+    assert export_program(step(lambda x: x + torch.randn_like(x)), x)
+    with pytest.raises(NbhelpersError, match="is random"):
+        export_program(step(lambda x: x + random.random()), x)
+
+
+def test_rounding_does_not_excuse_one_wild_value():
+    def wild(x):
+        return x.flatten().index_fill(0, torch.tensor([5]), 9.0).view_as(x)
+
+    inputs = ModelInputs({"x": torch.randn(1, 1, 1000, 1000).clamp(-1, 1).bfloat16()})
+    with pytest.raises(NbhelpersError, match="one value is out"):
+        require_same(nn.Identity(), wild, inputs)
+
+
+def test_the_tensors_of_a_dataclass_are_outputs_under_its_field_names(tmp_path):
+    model = step(lambda x: Memory(x.cumsum(1)))
+    x = torch.randn(2, 8)
+    path = export_onnx(model, x, tmp_path / "m.onnx")
+    assert [value.name for value in OnnxFile(path).model.graph.output] == ["fine", "result_past"]
+    assert compare(OrtRunner(path)(x), (x + 1, x.cumsum(1)))
+
+
+@pytest.mark.parametrize("backend", ["eager", "onnxruntime"])
+def test_a_saved_folder_returns_the_tensors_of_a_dataclass(backend, tmp_path):
+    model = Does(lambda m, x, _: Memory(m.dense(x)), dense=nn.Linear(8, 4))
+    x = torch.randn(2, 8)
+    benchmark(model, x, backends=[backend], device="cpu", repetitions=2, save=tmp_path / "s")
+    saved = runpy.run_path(str(tmp_path / "s/run.py"))["model"]
+    assert compare(saved.named(x), {"past": model(x).past})
+
+
+def test_an_object_that_hides_tensors_is_refused_as_an_output(tmp_path):
+    model = step(lambda x: SimpleNamespace(boxes=2 * x))
+    with pytest.raises(NbhelpersError, match="output 'result' is an object that holds tensors"):
+        export_onnx(model, torch.randn(2, 8), tmp_path / "m.onnx")
+
+
+def cache_of(x):
+    cache = transformers.DynamicCache()
+    cache.update(x, x, 0)
+    return cache
+
+
+@pytest.mark.parametrize("fn", [cache_of, lambda x: "a label"])
+def test_a_cache_or_a_plain_value_is_left_out_with_a_warning(fn, tmp_path):
+    with pytest.warns(UserWarning, match="left out: result"):
+        assert export_onnx(step(fn), torch.randn(1, 2, 3, 4), tmp_path / "m.onnx").exists()
 
 
 def test_an_object_is_never_frozen_into_the_file_or_changed(tmp_path):
@@ -162,20 +264,51 @@ def test_a_layer_with_computed_weights_is_cast_and_exported(wrap, tmp_path):
     assert compare(OrtRunner(export_onnx(model, x, tmp_path / "m.onnx"))(x), model(x))
 
 
-def test_a_model_that_overflows_by_itself_is_no_fault_of_the_export(tmp_path):
+OVERFLOWS = {
+    "to zeros": lambda x: x * (x * x).mean(1, keepdim=True).rsqrt(),
+    "to minus infinity": lambda x: -(x * x).sum(1),
+    "in place": lambda x: x / x.clone().mul_(x),
+}
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("name", OVERFLOWS)
+def test_an_fp16_model_that_overflows_is_refused(name, device, tmp_path):
+    model = step(OVERFLOWS[name])
+    x = (300 + 30 * torch.rand(2, 8)).to(device, torch.float16)
+    said = "operator mul_? gives infinity.*output 'result' DIFFERS.*Keep that step in FP32"
+    with pytest.raises(NbhelpersError, match=said):
+        export_onnx(model, x, tmp_path / "m.onnx")
+    with pytest.raises(NbhelpersError, match=said):
+        export_program(model, x)
+    repaired = step(lambda x: OVERFLOWS["to zeros"](x.float()).to(x.dtype))
+    assert export_onnx(repaired, x, tmp_path / "m.onnx").exists()
+
+
+def test_an_overflow_at_the_end_of_a_range_is_refused(tmp_path):
     model = Does(lambda _, x, y: x.square().sum(1, keepdim=True) + x)
     x = 20 + torch.rand(2, 16).half()
-    path = export_onnx(model, x, tmp_path / "m.onnx", {"x": [(1, 8), (2, 16), (4, 900)]})
-    assert OrtRunner(path)(x[:1, :1].repeat(4, 900)).isinf().all()
+    with pytest.raises(NbhelpersError, match=r"holds at 8 to 1\d\d\. .*NaN or infinite"):
+        export_onnx(model, x, tmp_path / "m.onnx", {"x": [(1, 8), (2, 16), (4, 900)]})
 
 
-def test_cast_keeps_complex_values_and_names_weights_that_overflow():
-    turns, mask = torch.randn(4, dtype=torch.complex64), torch.full((4,), -1e9)
-    with warnings.catch_warnings(action="error"):
-        half = cast(Does(None, turns=turns, mask=mask), torch.float16)
-    assert torch.equal(half.turns, turns)
-    with pytest.warns(UserWarning, match="infinite: variance"):
-        cast(Does(None, variance=torch.tensor([1e5])), torch.float16)
+def test_cast_keeps_complex_values():
+    turns = torch.randn(4, dtype=torch.complex64)
+    assert torch.equal(cast(Does(None, turns=turns), torch.float16).turns, turns)
+
+
+@pytest.mark.parametrize("mask", [[-1e9], [0, -1e9], [0.5, -1e9, -1e9], [-torch.inf, 1, torch.inf]])
+def test_cast_lets_a_mask_become_minus_infinity(mask):
+    half = cast(Does(None, mask=torch.tensor(mask)), torch.float16)
+    assert torch.equal(half.mask, torch.tensor(mask).half())
+
+
+@pytest.mark.parametrize("weight", [[1e5], [1, -1e5], [-1e5, -2e5]])
+def test_cast_refuses_to_make_a_weight_infinite(weight):
+    model = Does(None, gain=torch.tensor(weight))
+    with pytest.raises(NbhelpersError, match=r"'gain' reaches .e\+05.*infinite in torch.float16"):
+        cast(model, torch.float16)
+    assert cast(model, torch.bfloat16).gain.isfinite().all()
 
 
 @pytest.mark.gpu

@@ -101,11 +101,10 @@ def test_a_loaded_program_exports_in_fp16(tmp_path):
         (lambda _, x, y: F.fold(x, (4, 4), 2, stride=2), torch.rand(1, 8, 4), "Col2Im.*shuffle"),
     ],
 )
-@pytest.mark.filterwarnings("ignore:.*NMS differs on invalid boxes")
 def test_what_tensorrt_rtx_cannot_build_comes_with_a_cure(step, x, said, tmp_path):
     pytest.importorskip("tensorrt_rtx")
     with pytest.raises(NbhelpersError, match=f"(?s){said}") as refused:
-        build_engine(export_onnx(Does(step), x, tmp_path / "m.onnx"))
+        build_engine(export_onnx(Does(step), x, tmp_path / "m.onnx", check=False))
     assert "Internal Error" not in str(refused.value)
     assert "catchCudaError" not in str(refused.value)
 
@@ -168,11 +167,16 @@ def test_an_input_that_is_handed_back_keeps_its_name(tmp_path):
     assert compare(runner(x=call[0], y=call[1]), (2 * call[0], call[1]))
 
 
-def test_packed_sequences_are_refused_with_the_cure(tmp_path):
+@pytest.mark.parametrize("kind", [nn.GRU, nn.LSTM])
+@pytest.mark.parametrize(
+    "shapes", [None, {"x": [(1, 2, 8), (3, 6, 8), (4, 12, 8)], "y": [(1,), (3,), (4,)]}]
+)
+def test_packed_sequences_are_refused_with_the_cure(kind, shapes, tmp_path):
     def last_state(m, x, lengths):
         packed = nn.utils.rnn.pack_padded_sequence(x, lengths, True, enforce_sorted=False)
         return m.rnn(packed)[1][0][-1]
 
-    model = Does(last_state, rnn=nn.LSTM(8, 16, batch_first=True))
+    model = Does(last_state, rnn=kind(8, 16, batch_first=True))
+    call = torch.randn(3, 6, 8), torch.tensor([6, 3, 4])
     with pytest.raises(NbhelpersError, match=r"pack_padded_sequence\. Run the layer on the padded"):
-        export_onnx(model, (torch.randn(3, 6, 8), torch.tensor([6, 3, 4])), tmp_path / "m.onnx")
+        export_onnx(model, call, tmp_path / "m.onnx", shapes)

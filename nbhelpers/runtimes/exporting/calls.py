@@ -1,6 +1,7 @@
 """A model's call in an engine's form: named tensors in, and a flat tuple of tensors out."""
 
 import copy
+import dataclasses
 import gc
 import inspect
 from collections.abc import Mapping, Sequence
@@ -33,7 +34,7 @@ def arguments(model: torch.nn.Module, inputs: Inputs) -> dict[str, Any]:
     for name, value in named.items():
         if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
             (named[name],) = tensors_in(value)
-        elif not torch.is_tensor(value) and _holds_tensors(value):
+        elif not torch.is_tensor(value) and holds_tensors(value):
             raise BadInput(
                 f"Input {name!r} is a {type(value).__name__}, and only tensors of numbers can be "
                 "inputs. Give each tensor an argument of its own, in a small wrapper module."
@@ -41,13 +42,13 @@ def arguments(model: torch.nn.Module, inputs: Inputs) -> dict[str, Any]:
     return named
 
 
-def _holds_tensors(value: Any, depth: int = 8) -> bool:
+def holds_tensors(value: Any, depth: int = 8) -> bool:
     """Look inside containers and objects, such as a cache, but not inside code or layers."""
     if isinstance(value, torch.Tensor | np.ndarray):
         return True
     if depth == 0 or callable(value) or inspect.ismodule(value):
         return False
-    return any(_holds_tensors(part, depth - 1) for part in gc.get_referents(value))
+    return any(holds_tensors(part, depth - 1) for part in gc.get_referents(value))
 
 
 def name_inputs(model: torch.nn.Module, inputs: Inputs) -> dict[str, torch.Tensor]:
@@ -94,13 +95,15 @@ class Flat(torch.nn.Module):
     def forward(self, *inputs: torch.Tensor) -> Any:
         outputs = tensors_in(self.call(inputs))
         if not outputs:
-            raise BadInput("The model must return a tensor, or a tuple, list or dict of tensors.")
+            raise BadInput("The model must return a tensor, or a tuple, dict or dataclass of them.")
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
 
 def named_outputs(result: Any, name: str = "") -> list[tuple[str, Any]]:
     """Name each part of a result by its keys and fields. A part that has none gets ""."""
     result = result._asdict() if hasattr(result, "_asdict") else result
+    if dataclasses.is_dataclass(result) and not isinstance(result, Mapping | type):
+        result = {field.name: getattr(result, field.name) for field in dataclasses.fields(result)}
     if isinstance(result, Mapping):
         parts = [(f"{name}_{key}" if name else str(key), item) for key, item in result.items()]
     elif isinstance(result, list | tuple):

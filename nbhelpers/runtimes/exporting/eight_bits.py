@@ -1,9 +1,10 @@
 """Eight bits by NVIDIA's ModelOpt: calibrating a module, and its quantisers as ONNX nodes."""
 
+import glob
 import io
+import warnings
 from collections.abc import Sequence
 from contextlib import redirect_stdout
-from fnmatch import fnmatchcase
 from typing import Any
 
 import numpy as np
@@ -12,10 +13,13 @@ import torch
 from onnxscript import opset21
 from torch import nn
 
-from nbhelpers.errors import BadInput, Unavailable, brief
+from nbhelpers import machine
+from nbhelpers.errors import BadInput, BuildFailed, NbhelpersError, Unavailable, brief
+from nbhelpers.measuring.tensors import tensors_in
 from nbhelpers.progress import progress, quietly
 from nbhelpers.runtimes.advice import explain
-from nbhelpers.runtimes.baselines import copy_of
+from nbhelpers.runtimes.baselines import cast, copy_of
+from nbhelpers.runtimes.exporting import calibration, layer_choice
 from nbhelpers.runtimes.exporting.calls import Flat, Inputs, name_inputs
 
 BITS = {"int8": 8, "fp8": (4, 3)}  # as ModelOpt writes them
@@ -31,9 +35,24 @@ def quantize(
 ) -> nn.Module:
     """Return a copy of `model`, calibrated by ModelOpt in "int8" or "fp8", for `export_onnx`.
 
-    `calls` is a list of typical inputs. Each `nn.Linear` and convolution gets one scale for its
-    input and one for its weights, but for a stem on up to 4 channels, the last layer, and those
-    that a pattern in `leave_out` names. The copy runs in PyTorch, where it only rounds: no faster.
+    Each dense layer and convolution gets one scale for its input. A dense layer's weights get one
+    scale, and a convolution's get one for each output channel. A stem on up to 4 channels and the
+    last layer stay as they are. So do convolutions in FP8, which TensorRT-RTX gets wrong, and
+    layers that ModelOpt cannot quantize: a warning lists those.
+
+    Args:
+        model: The model, which is left as it was.
+        calls: A list of typical inputs.
+        precision: "int8" or "fp8".
+        leave_out: Patterns that name more layers to leave as they are.
+
+    Returns:
+        The copy. It runs in PyTorch, where it only rounds: no faster.
+
+    Raises:
+        BadInput: If a call fails or holds NaN, or if no layer can be quantized.
+        BuildFailed: If ModelOpt fails, or its result does not run or is not finite.
+        Unavailable: If ModelOpt is not installed.
 
     Example:
 
@@ -46,41 +65,91 @@ def quantize(
         with quietly():
             import modelopt.torch.quantization as modelopt
     except ImportError as error:
-        raise Unavailable(f"ModelOpt does not load ({brief(error)}). Run: make install") from error
+        command = machine.install_command("quantize")
+        raise Unavailable(f"ModelOpt does not load ({brief(error)}). Run: {command}") from error
+    named = [name_inputs(model, call) for call in calls]
+    calibration.refuse_nan(named)
 
-    @torch.no_grad()
-    def run(model: nn.Module, calls: Sequence[Inputs] = calls) -> None:
-        like = next(model.parameters(), torch.empty(0))
+    def calibrate(model: nn.Module, calls: Sequence[Inputs] = calls) -> None:
         for call in progress(calls, "Calibrating"):
-            tensors = name_inputs(model, call).values()
-            given = [x.to(like) if x.is_floating_point() else x.to(like.device) for x in tensors]
             try:
-                Flat(model, call).call([x.clone() for x in given])
-            except Exception as error:  # the user's own code
-                raise BadInput(f"A call to calibrate on fails. {explain(error)}") from error
+                _run(model, call)
+            except Exception as error:  # the user's own code, or ModelOpt's check for infinity
+                cause = calibration.infinite_input(named) + explain(error)
+                raise BadInput(f"A call to calibrate on fails. {cause}") from error
 
-    model, ran = copy_of(model).eval().requires_grad_(False), list[Any]()
-    kinds = nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d
-    names = {layer: name for name, layer in model.named_modules() if isinstance(layer, kinds)}
-    hooks = [layer.register_forward_pre_hook(lambda m, _: ran.append(m)) for layer in names]
-    run(model, calls[:1])
-    for hook in hooks:
-        hook.remove()
-    inner = [layer for layer in ran[:-1] if getattr(layer, "in_channels", 5) > 4]
-    chosen = {names[layer] for layer in inner or ran}
-    for pattern in leave_out:
-        if not (matched := {name for name in names.values() if fnmatchcase(name, pattern)}):
-            raise BadInput(f"leave_out has {pattern!r}, which names no nn.Linear or convolution.")
-        chosen -= matched
+    quantized = copy_of(model).eval().requires_grad_(False)
+    layer_choice.expose_layers(quantized)
+    ran = layer_choice.layers_run(quantized, lambda: calibrate(quantized, calls[:1]))
+    chosen, skipped = layer_choice.choose(quantized, ran, precision, leave_out)
     if not chosen:
-        raise BadInput("No nn.Linear or convolution module is left to quantise.")
-    settings: list[Any] = [{"quantizer_name": "*", "enable": False}]
-    for name in sorted(chosen):
-        for side in ("input", "weight"):
-            place, scale = f"{name}.{side}_quantizer".lstrip("."), {"num_bits": BITS[precision]}
-            settings.append({"quantizer_name": place, "cfg": scale | {"axis": None}})
-    with quietly(), redirect_stdout(io.StringIO()):
-        return modelopt.quantize(model, {"quant_cfg": settings, "algorithm": "max"}, run)
+        raise BadInput(f"No dense layer or convolution is left to quantize. {skipped}".strip())
+    settings: list[dict[str, object]] = [{"quantizer_name": "*", "enable": False}]
+    for name, weight_axis in chosen.items():
+        for side, axis in (("input", None), ("weight", weight_axis)):
+            place = f"{name}.{side}_quantizer".lstrip(".")
+            scale = {"num_bits": BITS[precision], "axis": axis}
+            settings.append({"quantizer_name": glob.escape(place), "cfg": scale})
+    try:
+        with quietly(), redirect_stdout(io.StringIO()):
+            recipe = {"quant_cfg": settings, "algorithm": "max"}
+            quantized = modelopt.quantize(quantized, recipe, calibrate).requires_grad_(False)
+    except NbhelpersError:
+        raise
+    except Exception as error:  # ModelOpt's errors share no base class
+        raise BuildFailed(f"ModelOpt could not quantize the model. {explain(error)}") from error
+    _require_scales(quantized, list(chosen))
+    _require_finite_answers(model, quantized, calls[0])
+    if skipped:
+        warnings.warn(skipped, stacklevel=2)
+    return quantized
+
+
+@torch.no_grad()
+def _run(model: nn.Module, call: Inputs, samples: int | None = None) -> list[torch.Tensor]:
+    """Run a call, or its first `samples`, on the model's device and in its type."""
+    like = next(model.parameters(), torch.empty(0))
+    given = []
+    for x in name_inputs(model, call).values():
+        part = x[:samples] if x.ndim else x
+        dtype = like.dtype if x.is_floating_point() else x.dtype
+        given.append(part.to(like.device, dtype, copy=True))
+    return tensors_in(Flat(model, call).call(given))
+
+
+def _require_scales(quantized: nn.Module, names: Sequence[str]) -> None:
+    """A quantizer that calibration did not reach would compute its scale anew from each call."""
+    for name in names:
+        layer = quantized.get_submodule(name)
+        for side in ("input_quantizer", "weight_quantizer"):
+            if getattr(getattr(layer, side, None), "amax", None) is None:
+                raise BuildFailed(f"ModelOpt did not calibrate {name!r}. Name it in leave_out.")
+
+
+def _require_finite_answers(model: nn.Module, quantized: nn.Module, call: Inputs) -> None:
+    """Run the result: two samples on the CPU if it can, since a GPU first compiles an extension."""
+    with quietly():
+        try:
+            samples = 2
+            answers = _run(cast(quantized, torch.float32, device="cpu"), call, samples)
+        except Exception:  # the model is tied to its device, its type or its batch
+            samples = None
+            try:
+                answers = _run(quantized, call)
+            except Exception as error:
+                raise BuildFailed(f"The quantized model fails. {explain(error)}") from error
+        if not all(x.isfinite().all() for x in answers):
+            calibration.require_as_finite(answers, _run(copy_of(model).eval(), call, samples))
+
+
+def has_quantizers(model: nn.Module) -> bool:
+    """Say whether a model has ModelOpt's quantizers, as modules or as traced nodes."""
+    for module in model.modules():
+        if type(module).__name__ == "TensorQuantizer":
+            return True
+        if isinstance(module, torch.fx.GraphModule) and any(map(is_quantizer, module.graph.nodes)):
+            return True
+    return False
 
 
 def is_quantizer(node: Any) -> bool:

@@ -5,12 +5,15 @@ from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
+import torch
 from onnx_ir.passes.common import NameFixPass, RemoveUnusedNodesPass
 
 from nbhelpers.errors import BadInput
+from nbhelpers.measuring.tensors import tensors_in
 from nbhelpers.paths import StrPath
 from nbhelpers.progress import quietly
 from nbhelpers.runtimes import plain_onnx
+from nbhelpers.runtimes.baselines import overflows
 from nbhelpers.runtimes.onnx_file import OnnxFile
 
 LARGEST = 65504
@@ -39,6 +42,7 @@ def onnx_to_fp16(onnx_path: StrPath, path: StrPath, keep_fp32: Sequence[str] = (
     for graph in plain.graphs():  # or the converter takes a weight that it keeps for an FP16 one
         for weight in graph.initializers.values():
             weight.type = weight.shape = None
+    returned = _take_returned_inputs(plain.graph)
     with quietly():
         converted = convert_float_to_float16(
             ir.to_proto(plain),
@@ -53,6 +57,9 @@ def onnx_to_fp16(onnx_path: StrPath, path: StrPath, keep_fp32: Sequence[str] = (
     del converted.graph.node[:]
     converted.graph.node.extend(once.values())
     model = ir.from_proto(converted)
+    inputs = {value.name: value for value in model.graph.inputs}
+    for place, name in returned.items():
+        model.graph.outputs.insert(place, inputs[name])
     model.graph.sort()  # the new casts are at the end
     for node in model.graph:  # a cast down and up again between two FP32 nodes would overflow
         down = node.inputs[0].producer() if node.op_type == "Cast" and node.inputs[0] else None
@@ -66,8 +73,17 @@ def onnx_to_fp16(onnx_path: StrPath, path: StrPath, keep_fp32: Sequence[str] = (
 
 
 def _overflows(value: Any) -> bool:
-    """A large negative number is left to the converter's clamp, since as a mask it still works."""
+    """A mask is left to the converter's clamp, after which it still works."""
     weight = value and value.const_value
     if weight is None or weight.dtype != ir.DataType.FLOAT:
         return False
-    return bool(weight.numpy().max(initial=0) > LARGEST)
+    (values,) = tensors_in(weight.numpy())
+    return bool(values.isposinf().any()) or overflows(values, torch.float16)
+
+
+def _take_returned_inputs(graph: ir.Graph) -> dict[int, str | None]:
+    """Remove and return the outputs that are inputs, which the converter would declare twice."""
+    returned = {n: value.name for n, value in enumerate(graph.outputs) if value.is_graph_input()}
+    for place in reversed(returned):
+        graph.outputs.pop(place)
+    return returned

@@ -3,22 +3,33 @@
 import contextlib
 import io
 import tempfile
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import onnx
+import onnx_ir as ir
 import torch
 from onnxruntime import quantization
 
-from nbhelpers.errors import BadInput
-from nbhelpers.paths import StrPath, write_whole
+from nbhelpers.errors import BadInput, BuildFailed
+from nbhelpers.measuring.agreement import compare
+from nbhelpers.measuring.tensors import tensors_in
+from nbhelpers.paths import StrPath
 from nbhelpers.progress import quietly
 from nbhelpers.runtimes import plain_onnx
+from nbhelpers.runtimes.advice import explain
+from nbhelpers.runtimes.exporting import calibration
 from nbhelpers.runtimes.exporting.calls import Inputs, in_order
 from nbhelpers.runtimes.onnx_file import OnnxFile
+from nbhelpers.runtimes.running.ort_runner import OrtRunner
 from nbhelpers.runtimes.running.runtime import admit_all
 
-OPERATORS = ["Conv", "Gemm", "MatMul"]
+OPERATORS = ["Conv", "ConvTranspose", "Gemm", "MatMul"]
+UNSUPPORTED = ["Attention", "Einsum", "GRU", "LSTM", "RNN"]  # as heavy, but never quantized
+MIN_OPSET = 13  # the first with a scale for each channel
 
 
 class _Batches(quantization.CalibrationDataReader):
@@ -56,15 +67,22 @@ def quantize_int8(
 
     Each of `batches` is a tensor, or a tuple or dict of them. An activation's range is the largest
     size seen on them, or that `percentile` of the sizes. The nodes in `leave_out` stay in FP32.
+    A warning lists any others that could not be quantized. Weights over 1.9 GB go to PATH.data.
+
+    Raises:
+        BadInput: If a batch does not fit or holds NaN, or if no node can be quantized.
+        BuildFailed: If the result does not run, or is not finite. Nothing is written.
     """
     model = OnnxFile(onnx_path)
     if model.precision != "fp32" or not len(batches):
         raise BadInput("quantize_int8 needs an FP32 model, and at least one batch.")
-    names, feeds = [value.name for value in model.inputs], []
+    names = [value.name for value in model.inputs]
+    calls = []
     for batch in batches:
         named = in_order(batch, names, "Each batch must have")
         tensors = admit_all(model.specs, (), named, torch.device("cpu"))
-        feeds.append({name: x.numpy() for name, x in zip(names, tensors, strict=True)})
+        calls.append(dict(zip(names, tensors, strict=True)))
+    calibration.refuse_nan(calls)
     if unknown := set(leave_out) - set(quantizable_nodes(onnx_path)):
         raise BadInput(f"leave_out names {sorted(unknown)}: see quantizable_nodes for the choices.")
     options = {
@@ -80,19 +98,102 @@ def quantize_int8(
         "CalibStridedMinMax": 1,
     }
     methods = quantization.CalibrationMethod
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        quietly(),
-        contextlib.redirect_stdout(io.StringIO()),
-    ):
-        quantization.quantize_static(
-            plain_onnx.write(plain_onnx.read_plain(model), Path(folder, "plain.onnx")),
-            Path(folder, "model.onnx"),
-            _Batches(feeds),
-            op_types_to_quantize=OPERATORS,
-            per_channel=per_channel,
-            nodes_to_exclude=list(leave_out),
-            calibrate_method=methods.Percentile if percentile else methods.MinMax,
-            extra_options=options,
-        )
-        return write_whole(path, Path(folder, "model.onnx").read_bytes())
+    feeds = [{name: x.numpy() for name, x in call.items()} for call in calls]
+    with tempfile.TemporaryDirectory() as folder:
+        source = _write_source(model, Path(folder, "plain.onnx"))
+        expected = tensors_in(OrtRunner(model.path)(**calls[0]))
+        if _opset(model) < MIN_OPSET and not compare(OrtRunner(source)(**calls[0]), expected):
+            raise BadInput(_too_old(model))
+        try:
+            with quietly(), contextlib.redirect_stdout(io.StringIO()):
+                quantization.quantize_static(
+                    source,
+                    Path(folder, "model.onnx"),
+                    _Batches(feeds),
+                    op_types_to_quantize=OPERATORS,
+                    per_channel=per_channel,
+                    nodes_to_exclude=list(leave_out),
+                    use_external_data_format=bool(OnnxFile(source).weight_files),
+                    calibrate_method=methods.Percentile if percentile else methods.MinMax,
+                    extra_options=options,
+                )
+        except Exception as error:  # ONNX Runtime's errors share no base class
+            cause = calibration.infinite_input(calls) + explain(error)
+            raise BuildFailed(f"{model.path.name} could not be quantized. {cause}") from error
+        quantized = ir.load(Path(folder, "model.onnx"))
+        ir.external_data.load_to_model(quantized)
+    skipped = _review(quantized.graph, leave_out, calibration.infinite_input(calls))
+
+    def check(staged: Path) -> None:
+        try:
+            answers = tensors_in(OrtRunner(staged)(**calls[0]))
+        except Exception as error:
+            raise BuildFailed(f"The quantized file does not run. {explain(error)}") from error
+        calibration.require_as_finite(answers, expected)
+
+    written = plain_onnx.write(quantized, Path(path).expanduser(), check)
+    if skipped:
+        warnings.warn(skipped, stacklevel=2)
+    return written
+
+
+def _opset(file: OnnxFile) -> int:
+    versions = [item.version for item in file.model.opset_import if item.domain in ("", "ai.onnx")]
+    return max(versions, default=MIN_OPSET)
+
+
+def _too_old(file: OnnxFile) -> str:
+    return (
+        f"{file.path.name} has opset {_opset(file)}, and could not be converted to the "
+        f"{MIN_OPSET} that INT8 needs. Export it again with a later opset."
+    )
+
+
+def _write_source(file: OnnxFile, path: Path) -> Path:
+    """Write the file in the form that the quantizer gets right."""
+    model = plain_onnx.read_plain(file)
+    if _opset(file) < MIN_OPSET:
+        try:
+            converted = onnx.version_converter.convert_version(ir.to_proto(model), MIN_OPSET)
+        except Exception as error:
+            raise BadInput(f"{_too_old(file)} {explain(error)}") from error
+        model = ir.from_proto(converted)
+    _untie_weights(model.graph)
+    return plain_onnx.write(model, path)
+
+
+def _untie_weights(graph: ir.Graph) -> None:
+    """Copy a shared weight for each node to quantize, or its Q and DQ would reach the others."""
+    for number, node in enumerate(graph):
+        if node.op_type not in OPERATORS:
+            continue
+        for place, value in enumerate(node.inputs[:2]):
+            if value is None or value.const_value is None or len(value.uses()) == 1:
+                continue
+            name = f"{value.name}.{number}.{place}"
+            weight = ir.val(name, const_value=ir.tensor(value.const_value.numpy(), name=name))
+            graph.register_initializer(weight)
+            node.replace_input_with(place, weight)
+
+
+def _review(graph: ir.Graph, leave_out: Sequence[str], infinite_input: str) -> str:
+    """Refuse a graph with a bad scale or nothing in INT8. Return a list of what stays in FP32."""
+    for node in graph:
+        scale = node.inputs[1] if node.op_type == "QuantizeLinear" else None
+        if scale and scale.const_value and not np.isfinite(scale.const_value.numpy()).all():
+            raise BadInput(
+                f"{infinite_input}Calibration met infinity or NaN, and {scale.name!r} is no number."
+            )
+    heavy = [node for node in graph.all_nodes() if node.op_type in OPERATORS + UNSUPPORTED]
+    wanted = [node for node in heavy if node.name not in leave_out]
+    in_fp32 = [node for node in wanted if not _is_quantized(node)]
+    labels = [f"{node.name} ({node.op_type})".strip() for node in in_fp32]
+    skipped = calibration.not_quantized({"ONNX Runtime cannot quantize them": labels})
+    if len(in_fp32) == len(wanted):
+        raise BadInput(f"No convolution or matmul is left to quantize. {skipped}".strip())
+    return skipped
+
+
+def _is_quantized(node: ir.Node) -> bool:
+    sources = [value.producer() for value in node.inputs[:2] if value is not None]
+    return all(source is not None and source.op_type == "DequantizeLinear" for source in sources)

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import sys
 import warnings
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
@@ -17,7 +18,13 @@ from nbhelpers.progress import quietly
 from nbhelpers.runtimes.advice import explain
 from nbhelpers.runtimes.baselines import copy_of
 from nbhelpers.runtimes.exporting.before_after import require_same
-from nbhelpers.runtimes.exporting.calls import Flat, Inputs, name_inputs, named_outputs
+from nbhelpers.runtimes.exporting.calls import (
+    Flat,
+    Inputs,
+    holds_tensors,
+    name_inputs,
+    named_outputs,
+)
 from nbhelpers.runtimes.exporting.sizes import traced_sizes
 from nbhelpers.runtimes.inputs import ModelInputs, Shapes, as_ranges, check_against, follow
 
@@ -27,7 +34,7 @@ class Watched(Flat):
 
     def __init__(self, model: torch.nn.Module, inputs: Inputs) -> None:
         super().__init__(model, inputs)
-        self.seen = SimpleNamespace(outputs=[], left_out=[], changed=[])
+        self.seen = SimpleNamespace(outputs=[], left_out=[], hidden=[], changed=[])
 
     def call(self, inputs: Sequence[Any]) -> Any:
         before, attributes = _state(self.model), {m: dict(vars(m)) for m in self.model.modules()}
@@ -41,6 +48,7 @@ class Watched(Flat):
         parts = named_outputs(result)
         self.seen.outputs = [name for name, x in parts if tensors_in(x)]
         self.seen.left_out = [name or type(x).__name__ for name, x in parts if not tensors_in(x)]
+        self.seen.hidden = [name or type(x).__name__ for name, x in parts if _hides_tensors(x)]
         return result
 
     def refuse_state(self, call: Call) -> None:
@@ -108,8 +116,14 @@ class Trace:
         return self
 
     def review(self) -> None:
-        """Refuse a model that was seen to keep state, and warn of outputs that a graph lacks."""
+        """Refuse a model that keeps state or hides tensors, and warn of outputs a graph lacks."""
         self.watched.refuse_state(self.given.call)
+        if self.watched.seen.hidden:
+            raise BadInput(
+                f"The output {self.watched.seen.hidden[0]!r} is an object that holds tensors, and "
+                "a graph would lack them. Return them in a tuple, a dict or a dataclass, from a "
+                "small wrapper module."
+            )
         if left_out := ", ".join(self.watched.seen.left_out):
             warnings.warn(
                 f"Only tensors can be outputs, so these are left out: {left_out}.", stacklevel=4
@@ -118,6 +132,14 @@ class Trace:
     def require_same(self, graph: Callable[..., Any]) -> None:
         """Raise an error unless something made from the trace gives the model's answers."""
         require_same(self.model, graph, self.inputs, self.watched.seen.outputs, self.program)
+
+
+def _hides_tensors(output: object) -> bool:
+    """A Transformers cache does not count: it is state for the next call, and not an answer."""
+    caches = sys.modules.get("transformers.cache_utils")
+    if caches and isinstance(output, caches.Cache):
+        return False
+    return not tensors_in(output) and holds_tensors(output)
 
 
 def _state(model: torch.nn.Module) -> dict[str, Any]:

@@ -10,10 +10,11 @@ import torch
 from onnxscript import optimizer, rewriter
 from onnxscript.rewriter.rules import common
 from torch.fx.proxy import GraphAppendingTracer
+from torch.nn.utils.rnn import PackedSequence
 
 from nbhelpers.errors import BadInput, BuildFailed
 from nbhelpers.progress import quietly
-from nbhelpers.runtimes.advice import explain
+from nbhelpers.runtimes.advice import cure, explain
 from nbhelpers.runtimes.baselines import copy_of
 from nbhelpers.runtimes.building import workarounds
 from nbhelpers.runtimes.exporting import eight_bits
@@ -63,9 +64,19 @@ def _by_torchscript(trace: Trace) -> Any:
     for name, axis in inputs.axes:
         labels.setdefault(name, {})[axis] = f"{name}_{axis}"
     options: Any = {"input_names": list(inputs.examples), "dynamic_axes": labels, "dynamo": False}
+    given: set[type] = set()
+    for module in watched.modules():
+        if isinstance(module, torch.nn.RNNBase):
+            module.register_forward_pre_hook(lambda _, call: given.update(map(type, call)))
     with torch.no_grad(), tempfile.TemporaryDirectory() as folder:
         path = f"{folder}/model.onnx"
-        torch.onnx.export(watched, inputs.call, path, opset_version=OPSET, **options)
+        try:
+            torch.onnx.export(watched, inputs.call, path, opset_version=OPSET, **options)
+        except Exception as error:
+            if PackedSequence not in given:
+                raise
+            advice = cure("pack_padded_sequence")
+            raise BuildFailed(f"A packed sequence could not be exported.{advice}") from error
         model = ir.external_data.load_to_model(ir.load(path))
     trace.watched.seen = watched.seen
     watched.seen.changed = watched.seen.changed or ["a tensor of its own"]  # this tracer hides them
