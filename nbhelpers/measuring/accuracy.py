@@ -6,10 +6,6 @@ from typing import Any
 import torch
 
 from nbhelpers.loading import in_groups
-from nbhelpers.measuring.metrics import weigh
-from nbhelpers.measuring.rows import Row, passed
-
-MAX_DROP = 1.0  # percentage points of top-1 below the reference
 
 
 def in_whole_batches(fn: Callable[[Any], torch.Tensor], items: Any, size: int) -> torch.Tensor:
@@ -35,11 +31,3 @@ def hits(scores: torch.Tensor, labels: torch.Tensor, k: int = 1) -> int:
 def top1(scores: torch.Tensor, labels: torch.Tensor) -> float:
     """Return the percentage of rows whose highest score is at their label."""
     return 100 * hits(scores, labels) / len(labels)
-
-
-def gate(row: Row, drop: float, images: int = 100) -> None:
-    """Judge a finished row by the points of top-1 that it has lost, as `Trial`'s `score` does."""
-    _, failure, _ = weigh(None, {"top1": 100.0 - drop, "images": images}, {"top1": 100.0})
-    row["drop"] = drop
-    if passed(row) and failure:
-        row |= {"status": "wrong", "reason": failure}

@@ -230,18 +230,18 @@ class Trial:
     def _score(self, check: Check) -> tuple[Any, str | None]:
         """Score a variant. Return the scores, and why it fails the metric or else the check."""
         assert self.score is not None
-        scores = metrics.scores_of(self.score, check.fn, copied(check.inputs))
+        scores = metrics.run_score(self.score, check.fn, copied(check.inputs))
         lengths = _lengths(check.inputs)
         if lengths not in self._baselines:
             self._baselines[lengths] = self._reference_scores(check, scores)
         if not self._baselines[lengths] and not check.failure:  # the next best thing to a reference
             self._baselines[lengths] = scores
-        fields, failure, decides = metrics.weigh(self.score, scores, self._baselines[lengths])
-        if failure and not check.fatal:
-            return fields, failure
-        if decides and not check.fatal:
+        judgment = metrics.judge_scores(self.score, scores, self._baselines[lengths])
+        if judgment.failure and not check.fatal:
+            return judgment.fields, judgment.failure
+        if judgment.decides and not check.fatal:
             check.excuse()
-        return fields, check.failure
+        return judgment.fields, check.failure
 
     def _reference_scores(self, check: Check, scores: dict[str, Any]) -> dict[str, Any]:
         reference: Any = self.reference
@@ -259,7 +259,7 @@ class Trial:
             if is_module and ours != theirs and theirs[0].type != "cpu":
                 reference = copy.deepcopy(reference).to(theirs[0])
                 inputs = tuple(x.to(theirs[0]) if torch.is_tensor(x) else x for x in inputs)
-            return metrics.scores_of(self.score, reference, copied(inputs))
+            return metrics.run_score(self.score, reference, copied(inputs))
         except Exception as error:  # the user's score may suit only the variants
             warnings.warn(
                 f"The reference could not be scored, so the first variant that agrees with it sets "

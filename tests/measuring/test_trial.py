@@ -126,7 +126,8 @@ def scored(first, second, fn=torch.clone, wrap=lambda score: score):
     ],
 )
 def test_familiar_metrics_gate_and_show(name, first, second, ok):
-    results = scored({name: first}, {name: second})
+    limit = 1 if first > 1 else 0.01
+    results = scored(first, second, wrap=lambda score: Metric(name, score, limit))
     assert (results.rows[1]["status"] == "ok") == ok
     assert f"{first:g}" in repr(table(results))
 
@@ -141,7 +142,7 @@ def test_a_metric_decides_but_never_excuses_nan_a_shape_or_a_stale_answer():
     for fn in (lambda x: x * torch.nan, lambda x: x[:1], lagging(torch.clone)):
         assert scored(2.0, 2.0, fn, own).rows[1]["status"] == "wrong"
     with pytest.raises(NbhelpersError, match="higher_is_better"):
-        Metric("loss", print)
+        Metric("loss", print, limit=1)
 
 
 def test_a_metric_that_cannot_fail_does_not_decide():
@@ -215,7 +216,7 @@ TWO_INPUTS = {
 }
 
 
-@pytest.mark.parametrize("score", [None, Metric("f1", lambda *_: 90.0)])
+@pytest.mark.parametrize("score", [None, Metric("f1", lambda *_: 90.0, limit=1)])
 @pytest.mark.parametrize("name", TWO_INPUTS)
 def test_a_variant_that_ignores_one_input_is_wrong(name, score, monkeypatch):
     monkeypatch.setattr("torch.cuda.is_initialized", lambda: False)
@@ -294,7 +295,7 @@ def test_what_lies_in_the_padding_may_differ_but_nothing_else():
     assert trial.judge(partial(centred, counted=32))["status"] == "wrong"
 
 
-PASSES = Metric("f1", lambda *_: 90.0)
+PASSES = Metric("f1", lambda *_: 90.0, limit=1)
 
 
 @pytest.mark.parametrize("usual", [1.0, 1.05, 1.5])
@@ -319,25 +320,40 @@ def test_a_metric_excuses_a_half_or_twice_the_timed_error_and_says_so(timed, oth
     assert (outcome["status"] == "ok", outcome["excused"]) == (ok, excused)
 
 
-def test_a_metric_decides_only_if_its_limit_is_stated_or_under_the_references_score():
+def test_a_metric_needs_a_limit():
+    with pytest.raises(TypeError, match="limit"):
+        Metric("f1", print)
+
+
+@pytest.mark.parametrize("scores", [{"f1": 0.95}, {"top1": 0.95}, {"top1": 0.95, "images": 500}])
+def test_a_limit_is_never_guessed_from_the_size_of_a_score(scores):
+    with pytest.raises(NbhelpersError, match=r"Metric\(.*limit="):
+        scored(scores, scores)
+
+
+@pytest.mark.parametrize(("top1", "status"), [(79.0, "ok"), (78.8, "wrong")])
+def test_top1_in_percent_may_lose_one_point(top1, status):
+    results = scored({"top1": 80.0, "images": 500}, {"top1": top1, "images": 500})
+    assert results.rows[1]["status"] == status
+
+
+def test_a_metric_decides_in_both_directions():
     def share_wrong(fn, x):
         return float((fn(x).argmax(1) != x.argmax(1)).float().mean())
 
-    unstated, stated = Metric("wer", share_wrong), Metric("wer", share_wrong, limit=0.1)
-    assert unstated.limit == 1
-    for score, fn, status in [
-        (unstated, torch.neg, "wrong"),
-        (unstated, lambda x: 1.2 * x, "wrong"),
-        (stated, torch.neg, "wrong"),
-        (stated, lambda x: 1.2 * x, "ok"),
-    ]:
-        assert Trial(Results(), torch.clone, X, score=score).judge(fn)["status"] == status
+    trial = Trial(Results(), torch.clone, X, score=Metric("wer", share_wrong, limit=0.1))
+    assert trial.judge(torch.neg)["status"] == "wrong"
+    assert trial.judge(lambda x: 1.2 * x)["status"] == "ok"
 
 
 def test_a_perfect_score_passes_and_a_scores_name_takes_no_field_of_the_row():
-    psnr = Metric("psnr", lambda fn, x: -(fn(x) - x).square().mean().log10(), higher_is_better=True)
+    def decibels(fn, x):
+        return -(fn(x) - x).square().mean().log10()
+
+    psnr = Metric("psnr", decibels, limit=1, higher_is_better=True)
     assert tried(torch.positive, torch.clone, X, score=psnr)["status"] == "ok"
-    row = tried(torch.positive, torch.clone, X, score=lambda *_: {"precision": 0.93, "f1": 0.86})
+    f1 = Metric("f1", lambda *_: {"precision": 0.93, "f1": 0.86}, limit=0.01)
+    row = tried(torch.positive, torch.clone, X, score=f1)
     assert (row["precision"], row["precision score"], row["f1"]) == ("fp32", 0.93, 0.86)
 
 
@@ -356,7 +372,7 @@ def test_the_baseline_is_never_a_wrong_variants_score(reference_scores, recwarn)
         assert reference_scores or fn is not torch.clone
         return 100 * float((fn(x).argmax(1) == X.argmax(1)).float().mean())
 
-    trial = Trial(Results(), torch.clone, X, score=Metric("top1", accuracy))
+    trial = Trial(Results(), torch.clone, X, score=Metric("top1", accuracy, limit=1))
     outcomes = [trial.judge(fn) for fn in (torch.neg, torch.neg, torch.positive, torch.neg)]
     assert [each["status"] for each in outcomes] == ["wrong", "wrong", "ok", "wrong"]
     assert outcomes[-1]["gate"] == "top1 within 1 of 100"
@@ -383,6 +399,6 @@ def test_a_reference_kept_on_the_cpu_is_scored_on_the_gpu():
         places.append(fn(x).device.type)
         return 90.0
 
-    trial = Trial(Results(), model, X, score=Metric("f1", score))
+    trial = Trial(Results(), model, X, score=Metric("f1", score, limit=1))
     outcome = trial.judge(cast(model, torch.float32, device="cuda"), X.cuda())
     assert (outcome["status"], places, model.weight.is_cuda) == ("ok", ["cuda", "cuda"], False)
