@@ -69,7 +69,8 @@ def write_requirements(kind: str, staging: Path, folder: Path, earlier: Facts) -
     """Pin what run.py imports, and keep the lines that the user added. Return the versions."""
     names = ("torch", "numpy", *PACKAGES.get(kind, ()))
     names += ("tokenizers",) if (staging / "tokenizer.json").exists() else ()  # for the server
-    versions = {name: metadata.version(name) for name in names if machine.version(name)}
+    installed = filter(None, map(machine.installed_as, names))
+    versions = {name: metadata.version(name) for name in installed}
     lines = [f"{name}=={version.partition('+')[0]}" for name, version in versions.items()]
     if earlier and (folder / "requirements.txt").exists():
         pinned = {*versions, *earlier.get("versions", ())}

@@ -16,9 +16,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
 from nbhelpers.errors import BadInput
+from nbhelpers.paths import write_whole
 
 MANIFEST, TOKENIZER, WORK = "saved.json", "tokenizer.json", ".saving"
 MODEL_FILES = ("model.onnx", "model.plan", "model.plan.json", "model.pt2", "example.pt")
@@ -41,6 +42,28 @@ def fingerprint(script: Path) -> str:
     return hashlib.sha256(b"\n".join(script.read_bytes().splitlines())).hexdigest()
 
 
+def checksum(path: Path) -> str:
+    """Return the SHA-256 of a file."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def is_rebuild(source: Path, plan: Path) -> bool:
+    """Say whether `plan` is a saved folder's, and `source` is the ONNX file beside it."""
+    if plan.name != "model.plan" or "model.plan" not in read_manifest(plan.parent).get("files", ()):
+        return False
+    return source.resolve() == (plan.parent / "model.onnx").resolve()
+
+
+def rehash_plan(folder: Path) -> None:
+    """Make a plan that has been rebuilt for this machine a part of the folder's save."""
+    manifest = read_manifest(folder)
+    if "checksums" in manifest:
+        for name in ("model.plan", "model.plan.json"):
+            manifest["checksums"][name] = checksum(folder / name)
+        write_whole(folder / MANIFEST, json.dumps(manifest, indent=1).encode())
+
+
 def files_in(root: Path) -> set[str]:
     return {path.relative_to(root).as_posix() for path in root.rglob("*") if path.is_file()}
 
@@ -60,6 +83,10 @@ def require_replaceable(folder: Path, names: Iterable[str] = RESERVED) -> None:
         if (folder / name).exists() and fingerprint(folder / name) != recorded:
             edited = folder / name
             raise BadInput(f"{edited} has been edited. Move it away, or save to another folder.")
+    for name, recorded in read_manifest(folder).get("checksums", {}).items():
+        if (folder / name).exists() and checksum(folder / name) != recorded:
+            changed = folder / name
+            raise BadInput(f"{changed} has changed. Move it away, or save to another folder.")
 
 
 def require_unread(folder: Path, read: Iterable[Path]) -> None:
@@ -82,7 +109,7 @@ def recover(folder: Path) -> None:
     if aside.is_dir() and not folder.exists():  # where the second release kept the old save
         aside.rename(folder.resolve())
     if (folder / WORK).is_dir():
-        with suppress(OSError), _work_folder(folder):
+        with suppress(OSError, BadInput), _work_folder(folder):
             pass
 
 
@@ -129,7 +156,11 @@ def _saved_files(folder: Path) -> set[str]:
 def _work_folder(folder: Path) -> Iterator[Path]:
     """Lock the work folder. Afterwards, put each file in place of its link and clear up."""
     work = folder / WORK
-    with FileLock(_with_parent(work / "lock"), timeout=0):
+    try:
+        lock = FileLock(_with_parent(work / "lock"), timeout=0).acquire()
+    except Timeout:
+        raise BadInput(f"Another save to {folder} is under way.") from None
+    with lock:
         try:
             yield work
         finally:

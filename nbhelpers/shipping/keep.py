@@ -208,8 +208,12 @@ class Keeper:
         facts |= {"gpu": shown.machine.get("gpu"), "row": row}
         editable = [name for name in facts["files"] if name in (*on_disk.EDITABLE, TOKENIZER)]
         facts["fingerprints"] = {name: on_disk.fingerprint(staging / name) for name in editable}
+        fixed = set(facts["files"]) - {*editable, "requirements.txt"}
+        fixed = {name for name in fixed if not on_disk.KERNELS.fullmatch(name)}
+        facts["checksums"] = {name: on_disk.checksum(staging / name) for name in sorted(fixed)}
         (staging / on_disk.MANIFEST).write_text(json.dumps(facts, indent=1))
-        for name in set(on_disk.EDITABLE) - on_disk.fingerprints_in(earlier).keys():
+        hashed = {*on_disk.fingerprints_in(earlier), *earlier.get("checksums", ())}
+        for name in {*on_disk.EDITABLE, "model.onnx", "model.pt2"} - hashed:
             if name in earlier.get("files", ()) and (self.folder / name).exists():
                 shutil.copy2(self.folder / name, staging / f"{name}.old")  # it may have been edited
         on_disk.replace_with(self.folder, staging)

@@ -5,6 +5,7 @@ Call `model` with tensors or NumPy arrays, by position or by name; saved.json li
 `model.prepare(...)` at start-up with every shape that you will serve.
 """
 
+import hashlib
 import itertools
 import json
 import runpy
@@ -161,8 +162,17 @@ class Model:
         return tuple(runtime.admit_all(self._specs, args, kwargs, torch.device(self.how["device"])))
 
 
+def check_files(facts: dict[str, Any]) -> None:
+    """Raise an error unless each of the model's files is the one that was saved."""
+    for name, saved in facts.get("checksums", {}).items():
+        with (HERE / name).open("rb") as file:
+            if hashlib.file_digest(file, "sha256").hexdigest() != saved:
+                raise AssertionError(f"{name} is damaged, or has changed since it was saved.")
+
+
 def check(model: Model) -> None:
     """Run every saved example, and raise an error at the first output that has changed."""
+    check_files(model.facts)
     judge = beside("check.py").judge
     example, limits = torch.load(HERE / "example.pt"), model.facts["limits"]
     for caveat in model.facts["caveats"]:

@@ -14,7 +14,7 @@ from nbhelpers.measuring.agreement import compare
 from nbhelpers.measuring.cases import copied
 from nbhelpers.measuring.tensors import tensors_in
 from nbhelpers.progress import quietly
-from nbhelpers.shipping.folder import MANIFEST, read_manifest, recover
+from nbhelpers.shipping.folder import MANIFEST, checksum, read_manifest, recover
 
 CALLS = 3  # of each example, since kernels that overlap spoil only some
 OWN_REFERENCE = (
@@ -35,6 +35,9 @@ def verify(args: Namespace) -> int:
     ]
     if missing := [name for name in ("run.py", *needed) if not (folder / name).exists()]:
         raise BadInput(f"{folder} lacks {', '.join(missing)}. Copy the whole folder again.")
+    for name, saved in facts.get("checksums", {}).items():
+        if not (folder / name).exists() or checksum(folder / name) != saved:
+            raise BadInput(f"{folder / name} is damaged, or has changed since it was saved.")
     for name, version in facts.get("versions", {}).items():
         if machine.version(name) != version:
             print(f"Saved with {name} {version}; this machine has {machine.version(name)}.")

@@ -156,7 +156,10 @@ def test_a_boolean_output_stays_boolean(tmp_path):
 def test_only_answers_that_a_metric_excused_replace_the_references(tmp_path, last_wins):
     model = Does(lambda _, x, y: x * x.square().mean(-1, keepdim=True).rsqrt())
     loud, quiet, folder = 300 + torch.randn(4, 64), torch.randn(4, 64), tmp_path / "out"
-    options = QUICK | {"backends": ["eager:fp16"], "score": Metric("f1", lambda fn, x: 90.0)}
+    options = QUICK | {
+        "backends": ["eager:fp16"],
+        "score": Metric("f1", lambda fn, x: 90.0, limit=1),
+    }
     row = benchmark(model, quiet, check_inputs=[loud], save=folder, **options).rows[-1]
     assert (row["status"], folder.exists()) == ("wrong", False)  # FP16 gives zeros for it
 
@@ -216,7 +219,7 @@ def test_verify_fails_where_run_py_would(masked, tmp_path, damage):
 
 
 def test_a_metric_gets_a_saved_files_one_output_as_a_tensor(dense_onnx, tmp_path):
-    score = Metric("f1", lambda fn, x: 90.0 + fn(x).ndim)
+    score = Metric("f1", lambda fn, x: 90.0 + fn(x).ndim, limit=1)
     (path, _), x = dense_onnx(), torch.ones(2, 16)
     (row,) = benchmark(path, x, score=score, save=tmp_path / "out", **QUICK).rows
     assert row.get("saved"), row
