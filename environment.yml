@@ -7,7 +7,9 @@ channels:
   - nodefaults
 dependencies:
   - python=3.11
+  - cxx-compiler  # for torch.compile
+  - c-compiler
   - pip
   - pip:
       - --constraint constraints.txt
-      - --editable .[rtx,speech,serve,dev]
+      - --editable .[rtx,quantize,speech,serve,dev]

@@ -6,7 +6,9 @@ import platform
 import shutil
 import sys
 import sysconfig
+from contextlib import suppress
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 PACKAGES = (
@@ -23,13 +25,68 @@ PACKAGES = (
     "onnxruntime-gpu",
     "nemo-toolkit",
 )
+TURING = "7.5"  # the T4 and the RTX 20 series, on which TensorRT-RTX has no FP32 matmul
+
+
+def installed_as(package: str) -> str | None:
+    """Return the name under which pip has a package, or None if it is not installed.
+
+    TensorRT's plain names are optional: its bindings can be installed as tensorrt-cu13 alone.
+    """
+    names = [package]
+    if package in ("tensorrt", "tensorrt-rtx"):
+        names += [f"{package}-cu13", f"{package}-cu12"]
+    for name in names:
+        with suppress(metadata.PackageNotFoundError):
+            metadata.distribution(name)
+            return name
+    return None
 
 
 def version(package: str) -> str | None:
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return None
+    """Return the installed version of a package, or None."""
+    name = installed_as(package)
+    return metadata.version(name) if name else None
+
+
+def tensorrt_extra(gpu_name: str | None, compute_capability: str | None) -> str:
+    """Return the extra that installs the right TensorRT for a GPU: "rtx" or "standard".
+
+    A standard install is never given up, since it runs on every GPU.
+    """
+    if version("tensorrt") and not version("tensorrt-rtx"):
+        return "standard"
+    if gpu_name is None:
+        return "rtx"  # which builds with no GPU
+    is_supported = "RTX" in gpu_name and compute_capability != TURING
+    return "rtx" if is_supported else "standard"
+
+
+def installed_by_make() -> bool:
+    """Say whether this Python is the one that the project's Makefile looks after."""
+    return any(Path(sys.prefix).glob("installed-*"))
+
+
+def install_command(extra: str = "tensorrt") -> str:
+    """Return the command that installs one of the project's extras in this environment.
+
+    Args:
+        extra: Such as "speech" or "quantize". "tensorrt" picks the library that suits the GPU.
+    """
+    if extra == "tensorrt":
+        extra = tensorrt_extra(*(gpu() or (None, None)))
+    if installed_by_make():
+        choice = f" TENSORRT={extra}" if extra in ("rtx", "standard") else ""
+        return f"make -B install{choice}"
+    # With the package installed, pip takes only the extra's requirements from an index.
+    return f"python -m pip install 'nbhelpers[{extra}]'"
+
+
+def onnxruntime_gpu_command() -> str:
+    """Return the command that replaces ONNX Runtime's CPU build with its GPU build."""
+    if installed_by_make():
+        return "make onnxruntime-gpu"
+    return "python -m pip uninstall -y onnxruntime && python -m pip install onnxruntime-gpu"
 
 
 def driver_cuda() -> str | None:

@@ -25,6 +25,11 @@ def cache_folder(*parts: str) -> Path:
     return Path(root).expanduser().joinpath(*parts)
 
 
+def cache_entries(folder: str, suffix: str) -> list[Path]:
+    """List the cache's own files of one kind. Their names are hashes, unlike a user's."""
+    return list(cache_folder(folder).glob("[0-9a-f]" * 32 + suffix))
+
+
 def recording_to() -> str | None:
     """Return the file for a notebook's results while `nbhelpers record` runs it, or else None."""
     return os.environ.get("NBHELPERS_RECORD_TO") or None

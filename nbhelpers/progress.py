@@ -2,9 +2,10 @@
 
 import logging
 import sys
+import threading
 import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from tqdm import tqdm
@@ -45,14 +46,40 @@ def progress(items: Iterable[Any] | None, label: str, **options: Any) -> Any:
     return Bar(items, desc=label, **options)
 
 
+class _Silence:
+    """Silences the whole process from the first `quietly` block's start to the last one's end.
+
+    Warning filters and the logging level are global, and blocks in threads end in any order.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._blocks = 0
+        self._undo = ExitStack()
+
+    def enter(self) -> None:
+        with self._lock:
+            self._blocks += 1
+            if self._blocks == 1:
+                self._undo.callback(logging.disable, logging.root.manager.disable)
+                logging.disable(logging.ERROR)
+                self._undo.enter_context(warnings.catch_warnings(action="ignore"))
+
+    def leave(self) -> None:
+        with self._lock:
+            self._blocks -= 1
+            if self._blocks == 0:
+                self._undo.close()
+
+
+_SILENCE = _Silence()
+
+
 @contextmanager
 def quietly() -> Iterator[None]:
     """Hide warnings and log lines inside `with quietly():`. Prints and exceptions get through."""
-    before = logging.root.manager.disable
-    logging.disable(logging.ERROR)
+    _SILENCE.enter()
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            yield
+        yield
     finally:
-        logging.disable(before)
+        _SILENCE.leave()

@@ -94,6 +94,10 @@ class SavedModel:
         varies = has_tokens and len({case["inputs"][0].shape[1] for case in self.examples}) > 1
         self.token_axes = [axes - {0} if varies else set() for axes in self.like(1, "outputs")]
 
+    @staticmethod
+    def marks_pairs(tokenizer: Any) -> bool:
+        return any(tokenizer.encode("a", "b").type_ids)
+
     def like(self, axis: int, side: str) -> list[set[int]]:
         """For each input, or output, find the axes that always match the first input's `axis`."""
         sizes = [case["inputs"][0].shape[axis : axis + 1] for case in self.examples]
@@ -227,6 +231,10 @@ def parse(body: bytes, model: SavedModel, tokenizer: Any) -> list[Arrays]:
         sides = [side if isinstance(side, list) and model.has_rows else [side] for side in sides]
         if not 1 <= len(sides[0]) == len(sides[-1]) <= MAX_TEXTS:
             raise Refused(422, f"Send 1 to {MAX_TEXTS} texts, and as many in any text_pair.")
+        if sides[1:] and "token_type_ids" not in model.inputs and model.marks_pairs(tokenizer):
+            raise Refused(
+                422, "This folder has no token_type_ids, which a pair needs. Save it again."
+            )
         cut = fields.get("truncate") is True
         requests = [tokenize(tokenizer, texts, cut, model) for texts in zip(*sides, strict=True)]
     else:

@@ -22,7 +22,7 @@ from nbhelpers.errors import BadInput
 from nbhelpers.measuring.memory import gpu_memory_mb, release_unused
 from nbhelpers.measuring.metrics import Score
 from nbhelpers.measuring.results import Results, Row, failed_row, passed, tied
-from nbhelpers.measuring.rows import COMPARABLE
+from nbhelpers.measuring.rows import COMPARABLE, group_of
 from nbhelpers.measuring.trial import Trial
 from nbhelpers.paths import StrPath
 from nbhelpers.runtimes import libraries
@@ -57,7 +57,7 @@ def benchmark(
     reference: Any = None,
     keep_fp32: Sequence[str] = (),
     search_seconds: float = tuned.SECONDS,
-    exact: bool = False,
+    exact: bool = True,
     calibration: Sequence[Inputs] = (),
 ) -> Results:
     """Build, check and time a module or an ONNX file on each back end, and return the rows.
@@ -69,7 +69,8 @@ def benchmark(
     form is fastest. Rows are added to `results` as they finish. The model is never changed.
 
     A file is checked against `reference`, a module or its outputs, and in FP16 leaves `keep_fp32`
-    as it is. A `+tuned` back end searches for `search_seconds`, with only `exact` rules if asked.
+    as it is. A `+tuned` back end searches for `search_seconds`, among exact rules
+    unless `exact=False`.
     One in "int8" or "fp8" is calibrated on the calls in `calibration`, and needs `score` or
     `tolerance`.
 
@@ -127,8 +128,25 @@ def _cudnn_benchmarking() -> Iterator[None]:
 
 
 def recommend(results: Results, **where: Any) -> str:
-    """Name the fastest of the matching rows that passed its check, and say by how much it wins."""
-    rows = [row for row in results.select(**where) if passed(row)]
+    """Name the fastest of the matching rows that passed its check, and say by how much it wins.
+
+    Rows that cannot be compared, such as those of two batch sizes, get a line each.
+    """
+    groups: dict[tuple[Any, ...], list[Row]] = {}
+    for row in results.select(**where):
+        groups.setdefault(group_of(row), []).append(row)
+    if len(groups) <= 1:
+        return _recommend_one(results, results.select(**where))
+    varying = [key for n, key in enumerate(COMPARABLE) if len({g[n] for g in groups}) > 1]
+    lines = []
+    for rows in groups.values():
+        heading = ", ".join(f"{key} {rows[0].get(key)}" for key in varying)
+        lines.append(f"{heading[0].upper()}{heading[1:]}. {_recommend_one(results, rows)}")
+    return "\n".join(lines)
+
+
+def _recommend_one(results: Results, comparable: list[Row]) -> str:
+    rows = [row for row in comparable if passed(row)]
     if not rows:
         return "No variant passed its check."
     best, *others = sorted(rows, key=lambda row: row["median_ms"])

@@ -47,6 +47,7 @@ class Subject(ABC):
     calibration: Sequence[Any]  # calls like the inputs, for 8 bits
     file: Path | None = field(default=None, kw_only=True)  # the user's
     unchecked: str = field(default="", kw_only=True)  # why its first variant proves nothing
+    check_exports: bool = field(default=True, init=False)
     caveats: list[str] = field(default_factory=list, init=False)  # for a saved folder
     _made: dict[Any, Any] = field(default_factory=dict, init=False)
 

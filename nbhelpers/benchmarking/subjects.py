@@ -150,7 +150,7 @@ class ModuleSubject(Subject):
 
     def _write_onnx(self, path: Path, precision: str, rules: Sequence[str]) -> Path:
         # A trial checks the result, but only the export knows which sizes are in doubt.
-        check = bool(self.inputs.axes)
+        check = self.check_exports and bool(self.inputs.axes)
         return export_onnx(*self.module(precision, rules), path, self.inputs.shapes, check=check)
 
 

@@ -12,7 +12,7 @@ from nbhelpers import machine
 from nbhelpers.benchmarking.run import benchmark, recommend
 from nbhelpers.cli import model_flags
 from nbhelpers.cli.bench_flags import fault_command
-from nbhelpers.cli.bench_models import calibration, choose, files_read, made_from
+from nbhelpers.cli.bench_models import calibration, choose, files_read, made_from, require_not_read
 from nbhelpers.cli.chosen import Chosen
 from nbhelpers.display.reports import report
 from nbhelpers.display.tables import caveat, table
@@ -65,14 +65,16 @@ def _bench(args: argparse.Namespace) -> int:
     if args.verbose:
         _print_modules(chosen, batches[0])
     if args.all and args.device != "cpu" and machine.gpu() and not has_provider("cuda"):
-        print("ONNX Runtime is left out: this build has no GPU provider. Run: make onnxruntime-gpu")
+        fix = machine.onnxruntime_gpu_command()
+        print(f"ONNX Runtime is left out: this build has no GPU provider. Run: {fix}")
 
     notes: dict[str, Any] = {"source": chosen.source, "made_from": made_from(chosen, args)}
     results = _Journal(notes=notes, echo=True)
     results.args, problems, saved = args, [], []
-    same = "precision device repetitions tolerance mismatch search_seconds exact"
+    same = "precision device repetitions tolerance mismatch search_seconds"
     options: Any = {name: getattr(args, name) for name in same.split()}
     options |= {"keep_fp32": args.keep_fp32 or (), "score": chosen.score}
+    options["exact"] = not args.approximate
     for batch in batches:
         done = len(results.rows)
         try:
@@ -126,6 +128,7 @@ def _check_outputs(args: argparse.Namespace, folders: list[Path]) -> None:
     for path in filter(None, (args.json, args.csv, args.report)):
         if path.is_dir():
             raise BadInput(f"{path} is a folder; give a file name.")
+        require_not_read(path, args)
         if path.name in RESERVED and path.resolve().parent in map(Path.resolve, folders):
             raise BadInput(f"--save writes {path} itself. Choose another name.")
         path.parent.mkdir(parents=True, exist_ok=True)

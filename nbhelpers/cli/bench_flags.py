@@ -29,7 +29,7 @@ def _add_own(parser: argparse.ArgumentParser) -> None:
     flag("--all", action="store_true", help="every back end that this machine can run")
     flag("--backend", action="append", metavar="NAME", help="any, by name: tensorrt+tuned:fp16")
     flag("--search-seconds", type=amount, default=240, metavar="S", help="for +tuned (240)")
-    flag("--exact", action="store_true", help="+tuned uses no rule that changes the arithmetic")
+    flag("--approximate", action="store_true", help="+tuned may use rules that are not exact")
     flag("--onnx", action="store_true", help="ONNX Runtime")
     flag(
         "--tensorrt",

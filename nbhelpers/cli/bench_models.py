@@ -11,17 +11,18 @@ from typing import Any
 
 import timm
 import torch
+from torch.utils._pytree import tree_map_only
 
 from nbhelpers.cli import model_flags
 from nbhelpers.cli.bench_flags import BLOCK_SIZES
 from nbhelpers.cli.chosen import Chosen, at_batch, random_inputs, require_room
 from nbhelpers.cli.onnx_models import from_onnx
+from nbhelpers.cli.pt2 import load_program
 from nbhelpers.errors import BadInput, brief
 from nbhelpers.loading import in_groups
 from nbhelpers.measuring.cases import resized
 from nbhelpers.measuring.tensors import tensors_in
 from nbhelpers.paths import existing_file
-from nbhelpers.progress import quietly
 from nbhelpers.runtimes.exporting import calls, tracing
 from nbhelpers.runtimes.inputs import follow
 from nbhelpers.runtimes.onnx_file import OnnxFile
@@ -72,7 +73,7 @@ def calibration(chosen: Chosen, args: argparse.Namespace, inputs: Any) -> list[A
     calls, batch = [], len(torch.atleast_1d(tensors_in(inputs)[0]))
     for path in args.calibrate or ():
         if not path.is_dir():
-            calls.append(at_batch(_read_call(path, "calibration file"), None))
+            calls += _in_batches(at_batch(_read_call(path, "calibration file"), None), batch)
             continue
         files = images_in(path)
         if not (files and chosen.transform):
@@ -82,6 +83,19 @@ def calibration(chosen: Chosen, args: argparse.Namespace, inputs: Any) -> list[A
         groups = [group for group in in_groups(files, batch) if len(group) == batch] or [files]
         calls += [torch.stack([chosen.transform(load_image(f)) for f in group]) for group in groups]
     return calls
+
+
+def _in_batches(call: Any, batch: int) -> list[Any]:
+    """Split a call into calls of `batch` samples. The last is filled up from the first ones."""
+    samples = len(torch.atleast_1d(tensors_in(call)[0]))
+
+    def part(start: int) -> Any:
+        rows = torch.arange(start, start + batch) % samples
+        return tree_map_only(
+            torch.Tensor, lambda x: x[rows] if x.shape[:1] == (samples,) else x, call
+        )
+
+    return [part(start) for start in range(0, samples, batch)]
 
 
 def made_from(chosen: Chosen, args: argparse.Namespace) -> Facts:
@@ -100,7 +114,19 @@ def files_read(args: argparse.Namespace) -> list[Path]:
     tensors = [*(args.inputs or ()), *(args.calibrate or ())]
     files = [model_flags.path(name) for name in (*named, *tensors) if name]
     graphs = [OnnxFile(file) for file in files if model_flags.kind_of(file.name) == "onnx"]
-    return files + [weights for graph in graphs for weights in graph.weight_files]
+    files += [weights for graph in graphs for weights in graph.weight_files]
+    for name in filter(None, (args.model, args.reference)):
+        if model_flags.kind_of(name) == "hub":
+            files += filter(Path.is_file, model_flags.path(name).rglob("*"))
+        elif model_flags.kind_of(name) == "factory":
+            files.append(Path(*name.partition(":")[0].split(".")).with_suffix(".py"))
+    return files
+
+
+def require_not_read(output: Path, args: argparse.Namespace) -> None:
+    """Refuse to write over a file that the command reads, under any of its names."""
+    if output.is_file() and any(f.is_file() and f.samefile(output) for f in files_read(args)):
+        raise BadInput(f"{output} is what this command reads. Write to another file.")
 
 
 def _module(args: argparse.Namespace, side: int) -> Chosen:
@@ -195,11 +221,7 @@ def _factory(args: argparse.Namespace, side: int) -> Chosen:
 
 def _program(args: argparse.Namespace, side: int) -> Chosen:
     path = existing_file(args.model, "exported program")
-    try:
-        with quietly():
-            program = torch.export.load(path)
-    except Exception as error:  # zip, JSON and version errors
-        raise BadInput(f"{path} is not a whole file from torch.export.save.") from error
+    program = load_program(path)
     model, (values, keywords) = tracing.runnable(program), program.example_inputs or ((), {})
     example = calls.arguments(model, values) | keywords if keywords else values
 

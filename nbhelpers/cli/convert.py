@@ -15,26 +15,34 @@ from nbhelpers.benchmarking.subject import Subject
 from nbhelpers.benchmarking.subjects import subject_of
 from nbhelpers.benchmarking.variant import Variant
 from nbhelpers.cli import model_flags
-from nbhelpers.cli.bench_models import calibration, choose, files_read, made_from
+from nbhelpers.cli.bench_models import calibration, choose, files_read, made_from, require_not_read
 from nbhelpers.cli.chosen import Chosen
 from nbhelpers.errors import BadInput, BuildFailed, NbhelpersError, WrongAnswer
 from nbhelpers.measuring.cases import Call, like
 from nbhelpers.measuring.distance import limit_for
 from nbhelpers.measuring.results import Results, Row, failed_row
-from nbhelpers.measuring.tensors import EIGHT_BITS, tensors_in
+from nbhelpers.measuring.tensors import tensors_in
 from nbhelpers.measuring.trial import Trial
 from nbhelpers.paths import is_stream, write_whole
 from nbhelpers.runtimes.building.build import build_engine
-from nbhelpers.runtimes.building.plan import Plan
+from nbhelpers.runtimes.building.plan import Plan, require_own_metadata
+from nbhelpers.runtimes.exporting.export import export_onnx
 from nbhelpers.runtimes.onnx_file import OnnxFile
 from nbhelpers.runtimes.running.ort_runner import OrtRunner
 from nbhelpers.runtimes.running.self_test import why_missing
 from nbhelpers.runtimes.running.trt_runner import TrtRunner
 from nbhelpers.shipping.contents import write_plan
-from nbhelpers.shipping.folder import RESERVED, require_replaceable, require_unread
+from nbhelpers.shipping.folder import (
+    RESERVED,
+    is_rebuild,
+    rehash_plan,
+    require_replaceable,
+    require_unread,
+)
 from nbhelpers.shipping.keep import Candidate
 from nbhelpers.tuning.rules import RULES
 
+NO_CHECK = "To write it unchecked, give --no-check."
 NOT_RUN = (
     "As saved, the engine has not run yet, since it was built with no GPU. On the target, "
     "nbhelpers verify or python run.py settles whether it is right."
@@ -78,8 +86,7 @@ class _Job:
         except BadInput as error:
             if not self.subject.unchecked:
                 raise
-            print(f"NOT CHECKED, for want of a reference. {error}")
-            return
+            raise BadInput(f"Nothing was written. {error} Give a --reference. {NO_CHECK}") from None
         if outcome["reason"]:
             raise WrongAnswer(f"Nothing was written. {runner.what_ran()}: {outcome['reason']}")
         self.answer = tensors_in(runner(*self.subject.inputs_for(self.precision).call))
@@ -88,20 +95,37 @@ class _Job:
         size = "" if outcome["error"] is None else f", with error {outcome['error']:.1e}"
         print(f"It passes{size}. Checked on {outcome['checked']}. {self.subject.unchecked}".strip())
 
-    def check_onnx(self, must_load: bool) -> None:
+    def check_onnx(self) -> None:
+        """Check the ONNX file on the CPU, or refuse it."""
         try:
             runner = OrtRunner(self.path)
         except BuildFailed as error:
-            if must_load:
-                raise
-            print(f"NOT CHECKED. {error}")
+            if isinstance(self.chosen.model, Path):
+                raise BuildFailed(f"Nothing was written. {error} {NO_CHECK}") from None
+            # The exporter checks an FP32 export in its place, or refuses.
+            model, inputs = self.subject.as_module().module(self.precision)
+            export_onnx(model, inputs, self.path, self.subject.inputs.shapes)
             return
         self.check(runner)
+
+    def check_without_workaround(self, plan: Plan) -> None:
+        """Refuse a bare plan that is right only through this package's runner."""
+        runner = TrtRunner(plan)
+        if not runner.serialize_kernels:
+            return
+        runner.serialize_kernels = False
+        if self.judge(runner)["reason"]:
+            raise WrongAnswer(
+                "Nothing was written. On this GPU the FP32 plan is wrong when TensorRT runs it "
+                "alone, because its kernels overlap. Use --save, whose run.py keeps them in "
+                "order, or build with --precision fp16."
+            )
 
 
 def export(args: argparse.Namespace) -> int:
     with _job(args) as job:
-        job.check_onnx(must_load=job.precision != "bf16")  # ONNX Runtime has little BF16
+        if not args.no_check:
+            job.check_onnx()
         for weights in OnnxFile(job.path).weight_files:
             write_whole(args.out.parent / weights.name, weights.read_bytes())
         write_whole(args.out, job.path.read_bytes())
@@ -111,6 +135,9 @@ def export(args: argparse.Namespace) -> int:
 
 
 def build(args: argparse.Namespace) -> int:
+    rebuilds_folder = bool(args.out and args.file) and is_rebuild(args.file, args.out)
+    if args.out:
+        require_own_metadata(args.out)
     if args.save:
         require_replaceable(args.save)
         require_unread(args.save, files_read(args))
@@ -127,15 +154,20 @@ def build(args: argparse.Namespace) -> int:
         print("Building the engine", flush=True)
         plan = job.build()
         if reason := why_missing("gpu"):
-            if args.save or args.reference or job.precision in EIGHT_BITS:
-                job.check_onnx(must_load=False)
+            is_converted = job.precision != job.subject.precision_for(None)
+            if (is_converted or not job.subject.unchecked) and not args.no_check:
+                job.check_onnx()
             print(f"The engine is NOT CHECKED, since it cannot run here: {reason}.")
-        else:
+        elif not args.no_check:
             job.check(TrtRunner(plan))
+            if args.out and not rebuilds_folder:
+                job.check_without_workaround(plan)
         if args.out:
             print(f"Wrote {plan.save(args.out)}: {plan}")
+        if rebuilds_folder:
+            rehash_plan(args.out.parent)
         if args.save:
-            _save(job, plan, has_run=not reason)
+            _save(job, plan, has_run=not (reason or args.no_check))
             verify = shlex.join(["nbhelpers", "verify", str(args.save)])
             print(f"Saved {args.save}: {plan}\nOn the machine that will serve it, run: {verify}")
     return 0
@@ -189,14 +221,17 @@ def _job(args: argparse.Namespace) -> Iterator[_Job]:
     if args.out:
         if args.out.is_dir() or is_stream(args.out):
             raise BadInput(f"{args.out} is a folder or a stream; give a file name.")
-        written = {Path(f"{args.out}{ending}").resolve() for ending in ("", ".data")}
-        if not written.isdisjoint(path.resolve() for path in files_read(args)):
-            raise BadInput(f"{args.out} is what this command reads. Write to another file.")
+        written = [Path(f"{args.out}{ending}") for ending in ("", ".data", ".json")]
+        if args.command == "find-fault":
+            written += [args.out.with_suffix(s) for s in (".inputs.npz", ".expected.npz", ".txt")]
+        for path in written:
+            require_not_read(path, args)
     chosen = choose(args)
     inputs = chosen.inputs(batch := model_flags.batches(args)[0])
     with tempfile.TemporaryDirectory() as folder:
         settings = "cpu", Path(folder), chosen.reference_at(batch), args.keep_fp32 or ()
         subject = subject_of(chosen.model, inputs, chosen.shapes(inputs), *settings)
+        subject.check_exports = not getattr(args, "no_check", False)
         subject.calibration = calibration(chosen, args, inputs)
         precision = subject.precision_for(args.precision)
         subject.require_judge(precision, chosen.score is not None or args.tolerance is not None)

@@ -14,9 +14,6 @@ from nbhelpers.paths import NOTEBOOKS
 from nbhelpers.runtimes import libraries
 from nbhelpers.runtimes.running.self_test import why_missing
 
-# Compute capabilities that TensorRT-RTX supports in full. Turing lacks FP32 matrix products there.
-TURING = "7.5"
-RTX_CARDS = ("8.6", "8.9", "12.0", "12.1")
 Problem = tuple[str, str]
 
 
@@ -24,13 +21,13 @@ def suited(facts: dict[str, Any]) -> str:
     """Return the TENSORRT choice that suits the machine."""
     if facts["system"] == "Darwin":
         return "none"
-    return "rtx" if facts["compute_capability"] in (None, *RTX_CARDS) else "standard"
+    return machine.tensorrt_extra(facts["gpu"], facts["compute_capability"])
 
 
 def diagnose(facts: dict[str, Any], torch_needed: Requirement | None) -> list[Problem]:
     """Find the faults that versions alone show. Each comes with one command."""
     versions, capability = facts["versions"], facts["compute_capability"]
-    reinstall = f"make -B install TENSORRT={suited(facts)}"
+    reinstall = machine.install_command(suited(facts))
     problems = []
     if facts["system"] != "Darwin" and not facts["driver_cuda"]:
         cause = "No NVIDIA driver was found. With no NVIDIA GPU that is as it should be; with one"
@@ -51,14 +48,19 @@ def diagnose(facts: dict[str, Any], torch_needed: Requirement | None) -> list[Pr
         cause = f"Torch-TensorRT needs {torch_needed}, but torch is {torch_version}"
         problems.append((cause, reinstall))
     rtx = Version(versions.get("tensorrt-rtx", "0"))
-    if capability == TURING and "tensorrt-rtx" in versions:
+    if capability == machine.TURING and "tensorrt-rtx" in versions:
         problems.append(("On Turing GPUs, TensorRT-RTX has no FP32 matrix products", reinstall))
     elif capability == "9.0" and rtx >= Version("1.7"):
         problems.append((f"TensorRT-RTX {rtx} refuses Hopper GPUs such as this one", reinstall))
     elif versions.get("torch-tensorrt-rtx", "").startswith("2.11.") and rtx >= Version("1.5"):
         problems.append((f"torch-tensorrt-rtx 2.11 needs tensorrt-rtx 1.4, not {rtx}", reinstall))
     if "nemo-toolkit" not in versions:
-        problems.append(("NeMo is not installed, and the speech notebook needs it", reinstall))
+        problems.append(
+            (
+                "NeMo is not installed, and the speech notebook needs it",
+                machine.install_command("speech"),
+            )
+        )
     return problems
 
 
@@ -68,13 +70,13 @@ def doctor(args: argparse.Namespace) -> int:
     print(f"Python {facts['python']} on {facts['system']} ({facts['cpu']})")
     print(", ".join(f"{name} {version}" for name, version in facts["versions"].items()))
     print(f"GPU: {facts['gpu'] or 'none'}; driver's CUDA: {facts['driver_cuda'] or 'none'}")
-    print(f"The library that suits this machine: TENSORRT={suited(facts)}\n")
+    print(f"The TensorRT that suits this machine: {suited(facts)}\n")
 
     missing = {need: why_missing(need) for need in ("builder", "gpu")}
     for need, action in (("builder", "Build"), ("gpu", "Run")):
         print(f"{action} a tiny engine: {f'no ({missing[need]})' if missing[need] else 'ok'}")
     problems = diagnose(facts, _torch_needed())
-    fix = f"make -B install TENSORRT={suited(facts)}"
+    fix = machine.install_command(suited(facts))
     if facts["gpu"] and not problems:
         try:
             libraries.import_torch_tensorrt()

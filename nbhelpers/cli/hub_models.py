@@ -109,5 +109,7 @@ def _load(where: str, args: argparse.Namespace) -> Any:
     config.use_cache = False  # an engine keeps no state
     config.num_labels = args.num_classes or config.num_labels
     kind = getattr(transformers, (config.architectures or ["AutoModel"])[0])
+    if _pooling_steps(where):  # sentence-transformers pools the bare encoder's tokens
+        kind = transformers.MODEL_MAPPING[type(config)]
     fresh = args.no_pretrained or args.weights
     return (kind(config) if fresh else kind.from_pretrained(where, config=config)).float().eval()

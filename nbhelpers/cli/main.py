@@ -41,6 +41,8 @@ def parser() -> argparse.ArgumentParser:
     model_flags.add_accuracy(commands.choices["build"])
     flag["build"]("--save", type=path, metavar="DIR", help="write a folder with run.py")
     flag["find-fault"]("--rules", nargs="+", metavar="RULE", help="rewrite as a +tuned row did")
+    for name in ("export", "build"):
+        flag[name]("--no-check", action="store_true", help="write it even if it cannot be checked")
     for name in ("build", "find-fault"):
         flag[name]("--no-workarounds", action="store_true", help="leave known faults in")
     for name in ("bench", "export", "build", "find-fault"):

@@ -3,13 +3,13 @@
 import argparse
 
 from nbhelpers.lesson import recording
-from nbhelpers.paths import NOTEBOOKS, cache_folder
+from nbhelpers.paths import NOTEBOOKS, cache_entries, cache_folder
 from nbhelpers.runtimes.building import cache as engines
 
 
 def cache(args: argparse.Namespace) -> int:
     if args.clear:
-        plans, decisions = engines.clear(), list(cache_folder("tuning").glob("*.json"))
+        plans, decisions = engines.clear(), cache_entries("tuning", ".json")
         for decision in decisions:
             decision.unlink(missing_ok=True)
         print(f"Deleted {plans} plans and {len(decisions)} search decisions from {cache_folder()}")

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import shlex
 import tarfile
 from contextlib import suppress
@@ -67,11 +68,9 @@ def init(args: argparse.Namespace) -> int:
     for name, source in pages.items():
         target, whole = args.folder / name, source.read_bytes()
         content = whole.replace(b"](../docs/", b"](docs/").replace(b"](../notebooks/", b"](../")
-        there = target.read_bytes() if target.is_file() else b""
-        cut_short = there != content and content.startswith(there)  # a missing file counts too
-        if cut_short and not target.is_symlink():
-            print(f"copied  {write_whole(target, content)}")
-        else:
+        if os.path.lexists(target):
             print(f"kept    {target}")
+        else:
+            print(f"copied  {write_whole(target, content)}")
     print(f"Open them with: cd {shlex.quote(str(args.folder))} && jupyter lab index.ipynb")
     return 0

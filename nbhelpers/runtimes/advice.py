@@ -19,6 +19,7 @@ CURES = {
         "A size comes from a tensor's values, as with pack_padded_sequence. Run the layer on the "
         "padded batch, and pick each row's last step by its length."
     ),
+    r"NestedTensor": "Build nn.TransformerEncoder with enable_nested_tensor=False.",
     r"data-dependent|GuardOnDataDependent": (
         "Python looks at a tensor's values there. Use torch.where or torch.cond, or move that step "
         "out of the module."

@@ -20,13 +20,12 @@ from typing import Any
 from packaging.version import Version
 
 from nbhelpers import machine
-from nbhelpers.errors import Unavailable, brief
+from nbhelpers.errors import BuildFailed, Unavailable, brief
 from nbhelpers.paths import cache_folder, write_whole
 from nbhelpers.progress import quietly
 from nbhelpers.runtimes.running import runtime
 from nbhelpers.runtimes.running.runtime import last_errors as last_errors
 
-INSTALL = "make install TENSORRT=rtx"
 _BUILDING = threading.Lock()
 
 
@@ -38,11 +37,12 @@ def import_tensorrt() -> Any:
         names.reverse()
     name = next((name for name in names if find_spec(name)), None)
     if name is None:
-        raise Unavailable(f"TensorRT is not installed. Run: {INSTALL}")
+        raise Unavailable(f"TensorRT is not installed. Run: {machine.install_command()}")
     try:
         return importlib.import_module(name)
     except (ImportError, OSError, RuntimeError) as error:
-        raise Unavailable(f"{name} does not load ({brief(error)}). Run: {INSTALL}") from error
+        fix = machine.install_command()
+        raise Unavailable(f"{name} does not load ({brief(error)}). Run: {fix}") from error
 
 
 @cache
@@ -122,13 +122,20 @@ def build_serialized(builder: Any, network: Any, config: Any) -> bytes | None:
     else:
         with _BUILDING:  # two builds at once would spoil each other's timings
             path = cache_folder("timings", f"{edition()} {machine.gpu()}.bin")
-            timings = config.create_timing_cache(path.read_bytes() if path.exists() else b"")
-            timings = timings or config.create_timing_cache(b"")
-            config.set_timing_cache(timings, ignore_mismatch=False)
+            timings = _attach_timing_cache(config, path.read_bytes() if path.exists() else b"")
             plan = builder.build_serialized_network(network, config)
             with suppress(OSError):  # a cache may be read-only
                 write_whole(path, bytes(timings.serialize()))
     return None if plan is None else bytes(plan)
+
+
+def _attach_timing_cache(config: Any, stored: bytes) -> Any:
+    """Give the builder the stored kernel timings or, if it refuses them, an empty cache."""
+    for content in (stored, b""):
+        timings = config.create_timing_cache(content)
+        if timings is not None and config.set_timing_cache(timings, ignore_mismatch=False):
+            return timings
+    raise BuildFailed(f"{edition()} takes no timing cache: {last_errors()}")
 
 
 def read_plan_header(data: bytes) -> tuple[int, str] | None:

@@ -110,7 +110,7 @@ def test_inputs_are_matched_by_name_and_a_misfit_is_refused(scorer):
 
 
 def test_a_metric_decides_and_any_tolerance_can_be_stored(tmp_path):
-    model, x, gate = nn.Linear(64, 9), torch.randn(4, 64), Metric("f1", lambda fn, x: 90.0)
+    model, x, gate = nn.Linear(64, 9), torch.randn(4, 64), Metric("f1", lambda fn, x: 90.0, limit=1)
     for options, status in [
         ({"tolerance": 1e-9}, "wrong"),
         ({"tolerance": 1e-9, "score": gate}, "ok"),

@@ -24,11 +24,7 @@ from nbhelpers.runtimes.inputs import Shapes, as_ranges, check_against
 from nbhelpers.runtimes.onnx_file import OnnxFile
 from nbhelpers.runtimes.running.runtime import strip_source_lines, take_logged, workarounds_enabled
 
-EIGHT_BITS_NEED_NEWER = (
-    " Before 1.7, it cannot build INT8 convolutions, nor any 8-bit engine with no GPU. Leave the "
-    "convolutions out, or run: .venv/bin/uv pip install 'tensorrt-rtx==1.7.*' (Torch-TensorRT 2.11 "
-    "then no longer loads, and 1.7 refuses an H100)."
-)
+OR_UPGRADE = "or install tensorrt-rtx 1.7 (Torch-TensorRT 2.11 then no longer loads, and 1.7 refuses an H100)"
 
 
 def build_engine(
@@ -145,11 +141,25 @@ def _failure(model: OnnxFile, step: str, details: str) -> str:
     advice = cure(details) or (cure("float64") if model.precision == "fp64" else "")
     if not advice and (sized := [v.name for v in model.inputs if model.sets_a_shape(v.name)]):
         advice = f" The values of {sized} set a shape. Make them constants, or resize afterwards."
-    if step == "build" and model.precision in EIGHT_BITS and not libraries.is_rtx(at_least="1.7"):
-        advice = EIGHT_BITS_NEED_NEWER if libraries.is_rtx() else advice
+    if step == "build" and model.precision in EIGHT_BITS:
+        advice = _quantization_hint(model) or advice
     if place := re.search(r"MyelinCheckException: (\S+):", details):
         details = f"it failed one of its own checks, at {place[1]}"
     return f"{start}: {details.rstrip('. ')}.{advice}"
+
+
+def _quantization_hint(model: OnnxFile) -> str:
+    """Name the limit of TensorRT-RTX that a quantized graph has met, if it is a known one."""
+    if not libraries.is_rtx() or libraries.is_rtx(at_least="1.7"):
+        return ""
+    nodes = model.model.graph.node
+    dequantized = {node.output[0] for node in nodes if node.op_type == "DequantizeLinear"}
+    convolutions = [node for node in nodes if node.op_type in ("Conv", "ConvTranspose")]
+    if any(dequantized.intersection(node.input) for node in convolutions):
+        return f" Before 1.7, it cannot build INT8 convolutions. Leave them out, {OR_UPGRADE}."
+    if machine.gpu() is None:
+        return f" Before 1.7, it builds no quantized engine with no GPU. Use a GPU, {OR_UPGRADE}."
+    return ""
 
 
 def _parser_errors(model: OnnxFile, parser: Any) -> str:

@@ -14,7 +14,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from nbhelpers.errors import BadInput
-from nbhelpers.paths import cache_folder
+from nbhelpers.paths import cache_entries, cache_folder
 from nbhelpers.runtimes.building.plan import Plan, metadata_path, read_metadata
 
 MAX_GB = 10  # NBHELPERS_CACHE_GB sets another cap
@@ -54,6 +54,7 @@ def get_or_build(
         metadata = {**recipe, "source": source.name, "build_s": seconds, "created": time.time()}
         plan = Plan(data, metadata | facts, reason=f"built in {seconds:.1f} s because {why}")
         try:
+            metadata_path(path).unlink(missing_ok=True)  # it may be damaged
             plan.save(path)
             _trim(path)
         except OSError as error:
@@ -64,7 +65,7 @@ def get_or_build(
 def entries() -> list[dict[str, Any]]:
     """Return the metadata of every cached plan, newest first."""
     found = []
-    for path in cache_folder("engines").glob("*.plan"):
+    for path in cache_entries("engines", ".plan"):
         with suppress(BadInput, OSError):
             if metadata := read_metadata(path):
                 found.append(metadata)
@@ -74,8 +75,8 @@ def entries() -> list[dict[str, Any]]:
 def clear() -> int:
     """Delete the cached plans that no process is working on, and return how many."""
     folder = cache_folder("engines")
-    removed = sum(map(_delete, folder.glob("*.plan")))
-    for leftover in (*folder.glob(".*.partial"), *folder.glob("*.kernels")):
+    removed = sum(map(_delete, cache_entries("engines", ".plan")))
+    for leftover in (*folder.glob(".*.partial"), *cache_entries("engines", ".kernels")):
         leftover.unlink(missing_ok=True)
     return removed
 
@@ -87,7 +88,7 @@ def _trim(newest: Path) -> None:
     except ValueError:
         raise BadInput("NBHELPERS_CACHE_GB must be a number of gigabytes.") from None
     found = []
-    for path in (*newest.parent.glob("*.plan"), *newest.parent.glob("*.kernels")):
+    for path in (*cache_entries("engines", ".plan"), *cache_entries("engines", ".kernels")):
         with suppress(FileNotFoundError):  # another process may be trimming too
             found.append((path.stat().st_mtime, path.stat().st_size, path))
     for _, size, path in sorted(found, reverse=True):

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,7 @@ class Plan:
     def save(self, path: StrPath) -> Path:
         """Write the bare plan, which TensorRT loads by itself, and its metadata as PATH.json."""
         path = Path(path).expanduser()
+        require_own_metadata(path)
         contents = {"bytes": len(self.data), "sha256": hashlib.sha256(self.data).hexdigest()}
         text = json.dumps({**self.metadata, "schema": SCHEMA, **contents}, indent=1)
         write_whole(path, self.data)
@@ -75,6 +77,20 @@ class Plan:
 
 def metadata_path(plan: Path) -> Path:
     return plan.with_name(plan.name + ".json")
+
+
+def require_own_metadata(plan: Path) -> None:
+    """Refuse to write a plan whose .json would replace a file that describes no plan."""
+    path = metadata_path(plan)
+    if not path.exists():
+        return
+    with suppress(BadInput):
+        if {"bytes", "sha256"} <= read_metadata(plan).keys():
+            return
+    raise BadInput(
+        f"{path} is not a plan's metadata, and saving {plan.name} would replace it. "
+        "Move it away, or choose another name."
+    )
 
 
 def read_metadata(plan: Path) -> dict[str, Any]:

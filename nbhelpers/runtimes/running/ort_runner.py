@@ -7,6 +7,7 @@ from typing import Any
 import onnxruntime
 import torch
 
+from nbhelpers import machine
 from nbhelpers.errors import BadInput, BuildFailed, Unavailable
 from nbhelpers.measuring.proof import Proof
 from nbhelpers.measuring.tensors import EIGHT_BITS
@@ -88,7 +89,7 @@ def _open(model: OnnxFile, provider: str, settings: dict[str, str]) -> tuple[Any
     if not has_provider(provider):
         raise Unavailable(
             f"This ONNX Runtime has no {wanted[0]}, only {onnxruntime.get_available_providers()}. "
-            "Run: make onnxruntime-gpu"
+            f"Run: {machine.onnxruntime_gpu_command()}"
         )
     card = {}
     if provider != "cpu":

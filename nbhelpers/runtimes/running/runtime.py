@@ -408,16 +408,14 @@ class Context:
         return BadInput(f"The input shapes {shapes} do not fit: {last_errors()}")
 
 
-def keep_kernels_apart(trt: Any, context: Any, precision: str | None) -> None:
+def kernels_may_overlap(trt: Any, precision: str | None) -> bool:
     """On Hopper, TensorRT-RTX's FP32 kernels can overlap wrongly: ResNet-50's do at batch 1 to 4.
 
-    Later cards launch kernels in the same way, so they count too until one has been tested. A
-    profiler puts a CUDA event after each layer, which keeps them in order. It is never read.
+    Later GPUs launch kernels in the same way, so they count too until one has been tested. So
+    does a plan whose precision is not known, such as one that came as bare bytes.
     """
     affected = is_rtx(trt) and torch.cuda.get_device_capability() >= (9, 0)
-    if affected and precision == "fp32" and workarounds_enabled():
-        context.profiler = trt.Profiler()
-        context.enqueue_emits_profile = False
+    return affected and precision in ("fp32", None) and workarounds_enabled()
 
 
 class EngineRunner:
@@ -456,6 +454,7 @@ class EngineRunner:
         # After 1x32, 8x32 and 8x64 tokens, DistilBERT is wrong at 32x32 from its ninth text on.
         self._by_shape = specialize and not fixed and is_rtx(trt) and workarounds_enabled()
         self.kernels = KernelCache(self, specialize and not self._by_shape)
+        self.serialize_kernels = kernels_may_overlap(trt, precision)
         self._contexts: dict[Any, Context] = {}
         self._graphs: dict[Any, CudaGraph] = {}
         self._lock = threading.Lock()
@@ -482,7 +481,10 @@ class EngineRunner:
             shapes = str([list(x.shape) for x in examples])
             kernels = KernelCache(self, True, shapes)
         context = Context(kernels, self.inputs, self.outputs, self.device, self.warnings)
-        keep_kernels_apart(self.trt, context.trt, self.precision)
+        if self.serialize_kernels:
+            # A profiler puts a CUDA event after each layer, which keeps them in order.
+            context.trt.profiler = self.trt.Profiler()
+            context.trt.enqueue_emits_profile = False
         return context
 
     def _choose(self, tensors: list[torch.Tensor]) -> Callable[..., Any]:
