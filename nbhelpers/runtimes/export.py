@@ -1,3 +1,0 @@
-"""Released notebooks import from this path."""
-
-from nbhelpers.runtimes.exporting.export import *  # noqa: F403
