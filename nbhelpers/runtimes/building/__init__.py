@@ -1,1 +1,0 @@
-"""From an ONNX file to a TensorRT plan, and the cache of plans."""

@@ -1,1 +1,0 @@
-"""Calling an engine or an ONNX Runtime session like a model."""
