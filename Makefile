@@ -26,7 +26,7 @@ WORKERS ?= $(if $(shell command -v nvidia-smi),0,2)
 THREADS := $(shell echo $$(( ($$(getconf _NPROCESSORS_ONLN) - 1) / ($(WORKERS) ? $(WORKERS) : 1) + 1 )))
 PYTEST := OMP_NUM_THREADS=$(THREADS) OMP_WAIT_POLICY=PASSIVE \
 	.venv/bin/python -m pytest --nbmake -n $(WORKERS) --dist worksteal
-QUICK := $(addprefix tests/,test_structure.py test_figures.py measuring display runtimes vision)
+QUICK := $(addprefix tests/,test_structure.py test_figures.py measure display export runtime models)
 UV := .venv/bin/uv pip
 export VIRTUAL_ENV := $(CURDIR)/.venv
 export PATH := $(VIRTUAL_ENV)/bin:$(PATH)
@@ -73,7 +73,7 @@ $(READY): pyproject.toml constraints.txt
 	test -x .venv/bin/uv -a -z "$(filter-out $(TENSORRT),$(INSTALLED))" || \
 		{ PATH="$${PATH#*:}" $(PYTHON) -m venv --clear .venv && .venv/bin/python -m pip install -q uv; }
 	$(UV) install --compile-bytecode -c constraints.txt -e ".[$(EXTRAS_$(TENSORRT))]"
-	.venv/bin/python -m compileall -q nbhelpers
+	.venv/bin/python -m compileall -q nbhelpers trtkit
 	touch $@
 
 # The site has an environment of its own, with no PyTorch in it.

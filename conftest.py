@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from nbhelpers.lesson.gate import NEEDS, may_skip
-from nbhelpers.runtimes.running.self_test import why_missing
+from nbhelpers.lesson.skip_cells import NEEDS, may_skip
+from trtkit.runtime.capabilities import why_missing
 
 
 def pytest_configure(config):

@@ -3,7 +3,7 @@
 Names load on first use, so importing the package loads neither PyTorch nor TensorRT.
 """
 
-import lazy_loader
+from nbhelpers import lazy
 
 # The names are in __init__.pyi, which editors and type checkers read too.
-__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+__getattr__, __dir__, __all__ = lazy.attach_stub(__name__, __file__)

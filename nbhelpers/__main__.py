@@ -1,3 +1,3 @@
-from nbhelpers.cli.main import main
+from nbhelpers.course.cli import main
 
 raise SystemExit(main())

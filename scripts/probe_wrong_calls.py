@@ -25,12 +25,13 @@ from typing import Any
 import torch
 
 import nbhelpers
-from nbhelpers import TrtRunner, compare, import_tensorrt, machine
-from nbhelpers.errors import brief
-from nbhelpers.measuring.tensors import DTYPES
-from nbhelpers.runtimes import libraries
-from nbhelpers.runtimes.running.runtime import context_arguments
+from nbhelpers import TrtRunner, compare, import_tensorrt
 from nbhelpers.vision import load_classifier
+from trtkit import machine
+from trtkit.errors import brief
+from trtkit.measure.tensors import DTYPES
+from trtkit.runtime import libraries
+from trtkit.runtime.engine import context_arguments
 
 Run = Callable[[torch.Tensor], torch.Tensor]
 # Seconds of calls. The FP32 fault spoils most calls, and the FP16 one very few.

@@ -17,7 +17,8 @@ import torch
 from race_models import DIFFUSION, MODELS, UNSEEN
 from report_races import TUNED_FOLDER, UNSEEN_FOLDER
 
-from nbhelpers import NbhelpersError, Results, benchmark, machine, passed, recommend
+from nbhelpers import NbhelpersError, Results, benchmark, passed, recommend
+from trtkit import machine
 
 PLAIN = ["tensorrt", "torch.compile"]
 SEARCHED = ["tensorrt", "tensorrt+tuned", "torch.compile", "torch.compile+tuned"]

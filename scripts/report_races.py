@@ -20,8 +20,8 @@ from race_models import FAMILIES, MODELS
 
 from nbhelpers import Results, passed
 from nbhelpers.display.plots import COLOURS, chart
-from nbhelpers.display.tables import three_figures
-from nbhelpers.measuring.rows import tied
+from trtkit.measure.rows import tied
+from trtkit.measure.tables import three_figures
 
 Row = Any  # a dict from a stored file, with whatever fields its run gave it
 RECORDED = Path(__file__).resolve().parents[1] / "data/recorded"

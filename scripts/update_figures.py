@@ -17,7 +17,7 @@ from race_models import MODELS
 from report_races import Race, Row, fair, fastest, gain_of_choosing, listed, mean_ratio, wins
 
 from nbhelpers import Results, passed
-from nbhelpers.display.tables import three_figures
+from trtkit.measure.tables import three_figures
 
 ROOT = Path(__file__).resolve().parents[1]
 RECORDED = ROOT / "data/recorded"

@@ -13,7 +13,7 @@ import torch
 from hypothesis import settings
 from onnx import TensorProto, helper, numpy_helper
 
-from nbhelpers.cli.main import main
+from nbhelpers.course.cli import main
 
 settings.register_profile("seeded", derandomize=True, max_examples=30, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -29,7 +29,7 @@ def isolated(tmp_path, monkeypatch):
 def no_warm_up(request, monkeypatch):
     """A warm-up steadies a time, which no test on the CPU asserts. test_timing.py keeps it."""
     if not request.node.get_closest_marker("gpu"):
-        monkeypatch.setattr("nbhelpers.measuring.timing.WARM_UP_SECONDS", 0)
+        monkeypatch.setattr("trtkit.measure.timing.WARM_UP_SECONDS", 0)
 
 
 @pytest.fixture(autouse=True, scope="session")

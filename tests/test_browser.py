@@ -19,7 +19,7 @@ from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
 from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
-from nbhelpers.paths import DATA, DOCS, NOTEBOOKS
+from trtkit.paths import DATA, DOCS, NOTEBOOKS
 
 BROWSER = os.environ.get("NBHELPERS_BROWSER") or shutil.which("chromium")
 PATIENCE = 20 * 60_000  # milliseconds

@@ -4,13 +4,14 @@ import sys
 import pytest
 
 import nbhelpers
-from nbhelpers import display, hub, speech, vision
-from nbhelpers.errors import Unavailable
-from nbhelpers.paths import PACKAGE, write_whole
+from nbhelpers import display, speech, vision
+from trtkit import hub
+from trtkit.errors import Unavailable
+from trtkit.paths import PACKAGE, atomic_write
 
 
 @pytest.mark.parametrize(
-    "code", ["import nbhelpers", "from nbhelpers.cli.main import parser; parser().format_help()"]
+    "code", ["import nbhelpers", "from nbhelpers.course.cli import parser; parser().format_help()"]
 )
 def test_import_and_help_load_nothing_heavy(code):
     heavy = "{'torch', 'tensorrt', 'tensorrt_rtx', 'numpy'} & set(sys.modules)"
@@ -38,14 +39,14 @@ def test_an_editor_finds_every_public_name():
 
 
 def test_a_failed_write_keeps_the_old_file(tmp_path, monkeypatch):
-    path = write_whole(tmp_path / "file", b"old")
+    path = atomic_write(tmp_path / "file", b"old")
 
     def full_disk(descriptor):
         raise OSError(28, "No space left on device")
 
     monkeypatch.setattr("os.fsync", full_disk)
     with pytest.raises(OSError, match="No space"):
-        write_whole(path, b"new")
+        atomic_write(path, b"new")
     assert path.read_bytes() == b"old"
     assert list(tmp_path.iterdir()) == [path]
 
@@ -64,6 +65,7 @@ def test_a_model_that_cannot_be_had_says_how_to_give_a_copy(tmp_path, monkeypatc
 
 def test_a_stored_plan_loads_by_its_released_path():
     from nbhelpers.runtimes import plan
-    from nbhelpers.runtimes.building.plan import Plan
+
+    from trtkit.runtime.plan import Plan
 
     assert plan.Plan is Plan

@@ -11,9 +11,9 @@ import pytest
 
 import nbhelpers
 from nbhelpers import Results
-from nbhelpers.cli.main import parser
-from nbhelpers.paths import DATA, NOTEBOOKS
-from nbhelpers.runtimes.building.plan import read_metadata
+from nbhelpers.course.cli import parser
+from trtkit.paths import DATA, NOTEBOOKS
+from trtkit.runtime.plan import read_metadata
 
 PACKAGE, STORED = Path(nbhelpers.__file__).parent, Path(__file__).parent / "stored"
 # A folder may import those on earlier lines, and the package's loose modules.
@@ -79,7 +79,7 @@ def test_one_module_imports_tensorrt_and_none_a_mock(graph):
     """A saved folder's run.py has to import it too, and nothing in the package imports that."""
     libraries = {module.partition(".")[0] for modules in graph.values() for module in modules}
     assert libraries.isdisjoint({"unittest", "tensorrt", "tensorrt_rtx", "torch_tensorrt"})
-    assert not any("nbhelpers.shipping.run" in modules for modules in graph.values())
+    assert not any("trtkit.deploy.run" in modules for modules in graph.values())
     importers = set()
     for path in PACKAGE.rglob("*.py"):
         nodes = list(ast.walk(ast.parse(path.read_bytes())))

@@ -1,18 +1,18 @@
-"""Turning a library's error into the user's line, the cause and a cure."""
+"""Turning a library's error into the user's line, the cause and a hint."""
 
 import re
 import textwrap
 import traceback
 from pathlib import Path
 
-from nbhelpers.errors import NbhelpersError, brief
+from trtkit.errors import NbhelpersError, brief
 
 _DATA_SHAPED = (
     "Its output's size depends on the data, as with NMS, boolean indexing or nonzero, and "
     "TensorRT-RTX cannot build that. Return a fixed number of results with topk, or cut the model "
     "before that step: see notebook 10."
 )
-# The first pattern that an error's text matches gives its cure.
+# The first pattern that an error's text matches gives its hint.
 CURES = {
     r"\b(NonMaxSuppression|NonZero|Compress|Unique)\b": _DATA_SHAPED,
     r"pack_padded|zeros\(\).*FakeTensor": (
@@ -60,8 +60,8 @@ CURES = {
 _LIBRARIES = {"torch", "torchvision", "torch_tensorrt", "onnxscript", "onnx_ir", "sympy"}
 
 
-def cure(text: str) -> str:
-    """Return a space and the cure for the error that `text` describes, or nothing."""
+def hint(text: str) -> str:
+    """Return a space and the hint for the error that `text` describes, or nothing."""
     return next((f" {advice}" for sign, advice in CURES.items() if re.search(sign, text, re.S)), "")
 
 
@@ -84,4 +84,4 @@ def explain(error: BaseException) -> str:
         if frame.line and not ours and not _LIBRARIES & set(path.parts[-7:-1]):
             text = f"In {path.name}, line {frame.lineno}, `{frame.line}`: {text}"
             break
-    return text.rstrip(".") + "." + cure(text)
+    return text.rstrip(".") + "." + hint(text)

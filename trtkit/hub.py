@@ -4,8 +4,8 @@ import os
 from pathlib import Path
 from typing import Any
 
-from nbhelpers.errors import Unavailable, brief
-from nbhelpers.progress import Bar, quietly
+from trtkit.errors import Unavailable, brief
+from trtkit.progress import Bar, quietly
 
 CITRINET = "nvidia/stt_en_citrinet_256_ls"
 """The Hugging Face name of the pretrained CitriNet-256."""

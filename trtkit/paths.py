@@ -7,7 +7,7 @@ from pathlib import Path
 
 from platformdirs import user_cache_path
 
-from nbhelpers.errors import BadInput
+from trtkit.errors import BadInput
 
 StrPath = str | os.PathLike[str]
 
@@ -51,7 +51,7 @@ def is_stream(path: StrPath) -> bool:
     return str(path) in ("-", "/dev/stdout", "/dev/stderr") or special
 
 
-def write_whole(path: StrPath, content: bytes) -> Path:
+def atomic_write(path: StrPath, content: bytes) -> Path:
     """Write a file so that a reader finds the old content or all of the new, never a part.
 
     A link is followed, a file keeps its mode, and "-" is standard output.

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from nbhelpers.errors import BadInput
+from trtkit.errors import BadInput
 
 
 def in_groups(items: Sequence[Any], size: int) -> list[Sequence[Any]]:

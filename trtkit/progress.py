@@ -10,7 +10,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from nbhelpers.paths import recording_to
+from trtkit.paths import recording_to
 
 
 class _Line:

@@ -8,11 +8,11 @@ from typing import Any
 from packaging.requirements import Requirement
 from packaging.version import Version
 
-from nbhelpers import machine
-from nbhelpers.errors import Unavailable, brief
-from nbhelpers.paths import NOTEBOOKS
-from nbhelpers.runtimes import libraries
-from nbhelpers.runtimes.running.self_test import why_missing
+from trtkit import machine
+from trtkit.errors import Unavailable, brief
+from trtkit.paths import NOTEBOOKS
+from trtkit.runtime import libraries
+from trtkit.runtime.capabilities import why_missing
 
 Problem = tuple[str, str]
 

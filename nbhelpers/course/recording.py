@@ -13,11 +13,11 @@ from typing import Any
 
 import nbformat
 
-from nbhelpers.errors import BadInput, NbhelpersError
 from nbhelpers.lesson.fingerprints import NEEDS_MARKER, fingerprint
-from nbhelpers.lesson.gate import recorded_runs
-from nbhelpers.measuring.results import Results
-from nbhelpers.paths import cache_folder, existing_file, write_whole
+from nbhelpers.lesson.skip_cells import recorded_runs
+from trtkit.errors import BadInput, NbhelpersError
+from trtkit.measure.results import Results
+from trtkit.paths import atomic_write, cache_folder, existing_file
 
 WIDGET = "application/vnd.jupyter.widget-view+json"
 # Raise this by hand when a change to the way of timing makes recorded times unlike new ones.
@@ -84,7 +84,7 @@ def record(notebook: Path) -> None:
         status = subprocess.call([sys.executable, "-m", *command], cwd=folder, env=environment)
         if (errors := _errors(_read(copy))) or status:
             kept = cache_folder("failed", notebook.name)
-            write_whole(kept, copy.read_bytes())
+            atomic_write(kept, copy.read_bytes())
             start = f"{notebook.name} failed, so its recording was left as it was. See {kept}."
             raise NbhelpersError("\n".join([start, *errors]))
         if not saved.exists():
@@ -112,11 +112,11 @@ def store(results: Results, executed: Any, notebook: Path) -> None:
         current = _read(notebook)  # its author may have saved it since the run began
     except BadInput as error:
         kept_run = cache_folder("failed", notebook.name)
-        write_whole(kept_run, nbformat.writes(executed).encode())
+        atomic_write(kept_run, nbformat.writes(executed).encode())
         results.save(kept_run.with_suffix(".json"))
         raise BadInput(f"{error} Nothing was replaced. The run is in {kept_run}.") from None
     _copy_outputs(executed, current)
-    write_whole(notebook, f"{nbformat.writes(current)}\n".encode())
+    atomic_write(notebook, f"{nbformat.writes(current)}\n".encode())
     results.save(results_path(notebook))
 
 

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
-from nbhelpers import hub
-from nbhelpers.errors import Unavailable
-from nbhelpers.paths import DOCS, NOTEBOOKS, write_whole
+from trtkit import hub
+from trtkit.errors import Unavailable
+from trtkit.paths import DOCS, NOTEBOOKS, atomic_write
 
 
 def fetch(args: argparse.Namespace) -> int:
@@ -29,7 +29,7 @@ def fetch(args: argparse.Namespace) -> int:
                 source = hub.local_copy(name)
                 if source is None or not _is_whole(source / file):
                     source = hub.download(name)
-                write_whole(target / file, (source / file).read_bytes())
+                atomic_write(target / file, (source / file).read_bytes())
             print(f"have     {name}")
         except Unavailable as error:
             missing.append(name)
@@ -71,6 +71,6 @@ def init(args: argparse.Namespace) -> int:
         if os.path.lexists(target):
             print(f"kept    {target}")
         else:
-            print(f"copied  {write_whole(target, content)}")
+            print(f"copied  {atomic_write(target, content)}")
     print(f"Open them with: cd {shlex.quote(str(args.folder))} && jupyter lab index.ipynb")
     return 0

@@ -13,8 +13,8 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import LogLocator, NullFormatter
 
-from nbhelpers.display.tables import COLUMNS, grouped, provenance, speedups, three_figures
-from nbhelpers.measuring.results import Results, Row, group_of, passed
+from trtkit.measure.results import Results, Row, group_of, passed
+from trtkit.measure.tables import COLUMNS, grouped, provenance, speedups, three_figures
 
 COLOURS = {
     "eager": "#9a9a9a",

@@ -15,8 +15,8 @@ import traitlets
 from IPython.display import display
 from PIL import Image
 
-from nbhelpers.display.tables import AS_TEXT
-from nbhelpers.errors import NbhelpersError
+from trtkit.errors import NbhelpersError
+from trtkit.measure.tables import AS_TEXT
 
 MAX_UPLOAD_MB = 40
 MAX_CHARACTERS = 100_000

@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nbhelpers.lesson.evaluator import TYPES, evaluate
-from nbhelpers.lesson.exercise_bank import RIGHT, Answer, Answers, NotYet, exercise, random_tensor
-from nbhelpers.runtimes import libraries
-from nbhelpers.runtimes.building.build import new_network
+from nbhelpers.exercises.bank import RIGHT, Answer, Answers, NotYet, exercise, random_tensor
+from nbhelpers.exercises.evaluator import TYPES, evaluate
+from trtkit.runtime import libraries
+from trtkit.runtime.builder import new_network
 
 GRID = random_tensor(1, 4, 4, 2).tanh()
 
@@ -129,10 +129,10 @@ def add_grouped(x: Tensor, weight: np.ndarray) -> Answers:
 
 @exercise((300 * random_tensor(2, 8).half(),), (random_tensor(3, 4, 5).half(),), run=add_layers)
 def add_safe_square(x: Tensor) -> Answers:
-    cure = "Cast up before the product, and do not cast down again."
+    hint = "Cast up before the product, and do not cast down again."
     yield RIGHT, x.float().square()
-    yield f"Your result is in FP16, which cannot hold these squares. {cure}", x.square()
-    yield f"The squares overflowed in FP16, before your last cast. {cure}", x.square().float()
+    yield f"Your result is in FP16, which cannot hold these squares. {hint}", x.square()
+    yield f"The squares overflowed in FP16, before your last cast. {hint}", x.square().float()
 
 
 @exercise((64,), (512,), run=_read_config)

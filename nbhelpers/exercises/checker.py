@@ -13,17 +13,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from nbhelpers.errors import BadInput, Unavailable
-from nbhelpers.lesson.builder_exercises import add_layers  # its exercises register too
-from nbhelpers.lesson.evaluator import CannotJudge
-from nbhelpers.lesson.exercise_bank import EXERCISES, RIGHT, Answer, Exercise, NotYet
-from nbhelpers.progress import quietly
+from nbhelpers.exercises.bank import EXERCISES, RIGHT, Answer, Exercise, NotYet
+from nbhelpers.exercises.builder_bank import add_layers  # its exercises register too
+from nbhelpers.exercises.evaluator import CannotJudge
+from trtkit.errors import BadInput, Unavailable
+from trtkit.progress import quietly
 
 TOLERANCE = 2e-3  # relative: a little more than the rounding of FP16
 
 
 @dataclass(frozen=True, repr=False)
-class Verdict:
+class Comparison:
     """True for a right answer."""
 
     right: bool
@@ -36,7 +36,7 @@ class Verdict:
         return self.message
 
 
-def check(answer: Answer) -> Verdict:
+def check(answer: Answer) -> Comparison:
     """Try `answer`, your function, on the cases of the exercise that has its name.
 
     The verdict is true for a right answer, and otherwise says what is wrong instead of raising.
@@ -45,14 +45,14 @@ def check(answer: Answer) -> Verdict:
     if name not in EXERCISES:
         raise BadInput("Pass the exercise's function itself, under the name that it was given.")
     if inspect.isfunction(answer) and _is_stub(answer):
-        return Verdict(False, f"{name}: not attempted.")
+        return Comparison(False, f"{name}: not attempted.")
     try:
         _judge(EXERCISES[name], answer)
     except NotYet as mistake:
-        return Verdict(False, f"{name}: not yet. {mistake}")
+        return Comparison(False, f"{name}: not yet. {mistake}")
     except CannotJudge as reason:
-        return Verdict(False, f"{name}: cannot judge. {reason} Compare it with the solution.")
-    return Verdict(True, f"{name}: right, on every case.")
+        return Comparison(False, f"{name}: cannot judge. {reason} Compare it with the solution.")
+    return Comparison(True, f"{name}: right, on every case.")
 
 
 def _is_stub(answer: Answer) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from nbhelpers.runtimes.libraries import import_tensorrt
+from trtkit.runtime.libraries import import_tensorrt
 
 TYPES = ("float32", "float16", "bfloat16", "int32", "int64", "bool")  # so named in both libraries
 # For other operations, such as TANH, SUB and ABS, PyTorch has TensorRT's name in lower case.

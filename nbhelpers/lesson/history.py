@@ -12,9 +12,9 @@ from typing import NotRequired, TypedDict
 from IPython.core.interactiveshell import ExecutionInfo, ExecutionResult
 
 from nbhelpers.lesson.fingerprints import fingerprint
-from nbhelpers.measuring.results import Results
-from nbhelpers.measuring.rows import Row
-from nbhelpers.paths import StrPath
+from trtkit.measure.results import Results
+from trtkit.measure.rows import Row
+from trtkit.paths import StrPath
 
 
 class HistoryEntry(TypedDict):

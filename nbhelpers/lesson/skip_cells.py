@@ -5,10 +5,10 @@ from typing import Any
 
 from IPython.display import display
 
-from nbhelpers.errors import BadInput, Unavailable
 from nbhelpers.lesson.fingerprints import NEEDS_MARKER, fingerprint
-from nbhelpers.measuring.results import Results
-from nbhelpers.runtimes.running.self_test import why_missing
+from trtkit.errors import BadInput, Unavailable
+from trtkit.measure.results import Results
+from trtkit.runtime.capabilities import why_missing
 
 NEEDS = {"gpu": "a GPU with TensorRT", "builder": "TensorRT's builder"}
 recorded = Results(machine={}, recorded=True)  # the notebook's recording, which `setup` supplies

@@ -10,16 +10,16 @@ from typing import TypeVar
 import torch
 from IPython import InteractiveShell, get_ipython
 
-from nbhelpers.display.tables import caveat, table
-from nbhelpers.errors import BadInput, Unavailable
-from nbhelpers.lesson import gate
+from nbhelpers.lesson import skip_cells as gate
 from nbhelpers.lesson.history import Recorder, Replay
-from nbhelpers.machine import missing_tools
-from nbhelpers.measuring.memory import release_unused
-from nbhelpers.measuring.results import Results
-from nbhelpers.paths import DATA, cache_folder, recording_to
-from nbhelpers.runtimes import libraries
-from nbhelpers.runtimes.running.self_test import why_missing
+from trtkit.errors import BadInput, Unavailable
+from trtkit.machine import missing_tools
+from trtkit.measure.memory import release_unused
+from trtkit.measure.results import Results
+from trtkit.measure.tables import caveat, table
+from trtkit.paths import DATA, cache_folder, recording_to
+from trtkit.runtime import libraries
+from trtkit.runtime.capabilities import why_missing
 
 T = TypeVar("T")
 SCALES = ("quick", "small", "full")

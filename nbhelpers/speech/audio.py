@@ -11,8 +11,8 @@ import av
 import numpy as np
 import torch
 
-from nbhelpers.errors import BadInput
-from nbhelpers.paths import StrPath, existing_file
+from trtkit.errors import BadInput
+from trtkit.paths import StrPath, existing_file
 
 SAMPLE_RATE = 16_000
 MAX_SECONDS, MAX_BAD_PACKETS = 3600, 10_000

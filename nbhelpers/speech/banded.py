@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from nbhelpers.speech.banded_conv import VECTOR, BandedConv
 from nbhelpers.speech.citrinet import Block, Citrinet, frame_mask, log_probabilities
+from trtkit.rewrites.layers.banded_conv import VECTOR, BandedConv
 
 
 def _mix(conv: Any, x: torch.Tensor) -> torch.Tensor:

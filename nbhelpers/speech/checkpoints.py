@@ -8,13 +8,13 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from nbhelpers import hub
-from nbhelpers.errors import BadInput, Unavailable, brief
-from nbhelpers.hub import CITRINET
-from nbhelpers.machine import install_command
-from nbhelpers.paths import StrPath, existing_file
-from nbhelpers.progress import quietly
 from nbhelpers.speech.ctc import join_apostrophes
+from trtkit import hub
+from trtkit.errors import BadInput, Unavailable, brief
+from trtkit.hub import CITRINET
+from trtkit.machine import install_command
+from trtkit.paths import StrPath, existing_file
+from trtkit.progress import quietly
 
 
 @cache

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
-from nbhelpers.errors import BadInput
+from trtkit.errors import BadInput
 
 
 def frame_mask(lengths: torch.Tensor, like: torch.Tensor) -> torch.Tensor:

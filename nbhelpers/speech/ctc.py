@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import torch
 
-from nbhelpers.errors import BadInput, Unavailable, WrongAnswer
-from nbhelpers.machine import install_command
+from trtkit.errors import BadInput, Unavailable, WrongAnswer
+from trtkit.machine import install_command
 
 SPLIT_APOSTROPHE = re.compile(
     r"""

@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from nbhelpers.errors import BadInput
-from nbhelpers.paths import DATA, StrPath, existing_file, write_whole
 from nbhelpers.speech.audio import duration
+from trtkit.errors import BadInput
+from trtkit.paths import DATA, StrPath, atomic_write, existing_file
 
 SHIPPED_MANIFEST = DATA / "speech" / "manifest.jsonl"
 """The path of a manifest of five clips of read English, which come with the course."""
@@ -62,7 +62,7 @@ def write_manifest(utterances: Iterable[Utterance], path: StrPath) -> Path:
         {"audio_filepath": str(u.path.resolve()), "duration": u.seconds, "text": u.text or ""}
         for u in utterances
     )
-    return write_whole(path, "".join(f"{json.dumps(entry)}\n" for entry in entries).encode())
+    return atomic_write(path, "".join(f"{json.dumps(entry)}\n" for entry in entries).encode())
 
 
 def _parse(line: str, folder: Path) -> Utterance:

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from nbhelpers.errors import BadInput
-from nbhelpers.loading import in_groups, read_ahead
-from nbhelpers.progress import progress
 from nbhelpers.speech.audio import load_audio
 from nbhelpers.speech.ctc import greedy_decode, join_apostrophes
 from nbhelpers.speech.manifest import Utterance
+from trtkit.errors import BadInput
+from trtkit.prefetch import in_groups, read_ahead
+from trtkit.progress import progress
 
 MIN_SECONDS = 0.05  # features are normalised over time, which takes a few frames
 

@@ -13,15 +13,15 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 
-from nbhelpers.errors import BadInput, NbhelpersError
-from nbhelpers.loading import in_groups
-from nbhelpers.paths import cache_folder, write_whole
-from nbhelpers.progress import progress, quietly
 from nbhelpers.speech.audio import SAMPLE_RATE, load_audio
 from nbhelpers.speech.checkpoints import import_nemo
 from nbhelpers.speech.ctc import greedy_decode, normalize
 from nbhelpers.speech.manifest import Utterance
 from nbhelpers.speech.pipeline import pad_batch
+from trtkit.errors import BadInput, NbhelpersError
+from trtkit.paths import atomic_write, cache_folder
+from trtkit.prefetch import in_groups
+from trtkit.progress import progress, quietly
 
 MAX_UTTERANCES = 50
 BATCH = 5
@@ -73,7 +73,7 @@ def fit_citrinet(utterances: Sequence[Utterance], size: str = "small", device: s
             model = new_citrinet(texts, Path(folder), *SIZES[size]).to(device)
             _memorise(model, [load_audio(utterance.path) for utterance in utterances], texts)
             model.save_to(f"{folder}/model.nemo")
-            write_whole(path, Path(folder, "model.nemo").read_bytes())
+            atomic_write(path, Path(folder, "model.nemo").read_bytes())
     return path
 
 

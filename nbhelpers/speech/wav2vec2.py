@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from nbhelpers import hub
-from nbhelpers.errors import BadInput
-from nbhelpers.progress import quietly
+from trtkit import hub
+from trtkit.errors import BadInput
+from trtkit.progress import quietly
 
 
 def load_wav2vec2() -> tuple[Any, Any]:

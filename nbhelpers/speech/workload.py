@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 
-from nbhelpers.errors import Unavailable
 from nbhelpers.speech.audio import SAMPLE_RATE, load_audio
 from nbhelpers.speech.checkpoints import load_citrinet
 from nbhelpers.speech.manifest import Utterance
 from nbhelpers.speech.pipeline import CitrinetRecognizer, pad_batch
 from nbhelpers.speech.stand_in import fit_citrinet
+from trtkit.errors import Unavailable
 
 NOT_PRETRAINED = "CitriNet-256 (not pretrained)"
 """The name that results give to a full-size CitriNet from `fit_citrinet`."""

@@ -1,6 +1,6 @@
 """Images, ImageNet folders, MNIST and image models."""
 
-import lazy_loader
+from nbhelpers import lazy
 
 # The names are in __init__.pyi, which editors and type checkers read too.
-__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+__getattr__, __dir__, __all__ = lazy.attach_stub(__name__, __file__)

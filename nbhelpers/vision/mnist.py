@@ -13,8 +13,8 @@ import numpy as np
 import torch
 import torchvision
 
-from nbhelpers.errors import BadInput
-from nbhelpers.paths import DATA, StrPath, cache_folder
+from trtkit.errors import BadInput
+from trtkit.paths import DATA, StrPath, cache_folder
 
 Part = tuple[torch.Tensor, torch.Tensor]
 

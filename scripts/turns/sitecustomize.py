@@ -36,7 +36,7 @@ class Finder(PathFinder):
 
     @classmethod
     def find_spec(cls, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name != "nbhelpers.measuring.timing":
+        if name != "trtkit.measure.timing":
             return None
         spec: Any = super().find_spec(name, path)
         execute = spec.loader.exec_module

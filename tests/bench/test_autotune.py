@@ -4,8 +4,8 @@ import math
 
 import pytest
 
-from nbhelpers.benchmarking.tuned import STREAMS, Search, tries_in
-from nbhelpers.benchmarking.variant import Variant
+from trtkit.bench.autotune import STREAMS, Search, tries_in
+from trtkit.bench.variant import Variant
 
 # What each choice multiplies the time by.
 EFFECTS = {"stem": 1.2, "attention": 0.7, "shortcuts": 0.9, "pointwise": 1.5, STREAMS: 0.95}

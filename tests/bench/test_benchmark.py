@@ -6,7 +6,7 @@ from awkward_models import Does
 from torch import nn
 
 from nbhelpers import Metric, NbhelpersError, Results, benchmark, export_onnx, recommend
-from nbhelpers.benchmarking import tuned
+from trtkit.bench import autotune as tuned
 
 QUICK = {"device": "cpu", "repetitions": 3, "seconds": 0.01}
 
@@ -173,8 +173,8 @@ def test_the_users_cudnn_settings_are_left_alone(tmp_path, monkeypatch):
 
 
 def test_the_search_keeps_no_wrong_rule_and_stays_inside_its_limits(monkeypatch):
-    from nbhelpers.tuning.graph import aten
-    from nbhelpers.tuning.rules import RULES
+    from trtkit.rewrites.graph import aten
+    from trtkit.rewrites.rules import RULES
 
     def drop_dense(graph, node):
         return node.target is aten.linear.default and graph.put(node, nn.Identity(), node.args[0])

@@ -5,9 +5,9 @@ import sys
 
 import pytest
 
-from nbhelpers import machine
-from nbhelpers.cli.main import main
-from nbhelpers.vision.images import PHOTOS
+from nbhelpers.course.cli import main
+from trtkit import machine
+from trtkit.models.images import PHOTOS
 
 
 @pytest.fixture

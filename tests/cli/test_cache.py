@@ -1,9 +1,9 @@
-from nbhelpers.cli.main import main
-from nbhelpers.paths import cache_folder, write_whole
+from nbhelpers.course.cli import main
+from trtkit.paths import atomic_write, cache_folder
 
 
 def test_clearing_the_cache_forgets_the_searchs_decisions(capsys):
-    decision = write_whole(cache_folder("tuning", "one.json"), b"{}")
+    decision = atomic_write(cache_folder("tuning", "one.json"), b"{}")
     assert main(["cache"]) == 0
     assert decision.exists()
     assert main(["cache", "--clear"]) == 0

@@ -3,10 +3,11 @@ import re
 import pytest
 from packaging.requirements import Requirement
 
-from nbhelpers import build_engine, hub
-from nbhelpers.cli.doctor import diagnose
-from nbhelpers.cli.main import main
-from nbhelpers.paths import DOCS, NOTEBOOKS
+from nbhelpers import build_engine
+from nbhelpers.course.cli import main
+from nbhelpers.course.doctor import diagnose
+from trtkit import hub
+from trtkit.paths import DOCS, NOTEBOOKS
 
 PINNED = {
     "torch": "2.11.0",

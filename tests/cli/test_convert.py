@@ -16,12 +16,13 @@ import torch
 import transformers
 from torch import nn
 
-from nbhelpers import OrtRunner, compare, export_onnx, hub, quantize_int8
-from nbhelpers.cli import bench_flags, model_flags
-from nbhelpers.cli.main import main, parser
-from nbhelpers.runtimes.building.plan import Plan
-from nbhelpers.runtimes.onnx_file import OnnxFile
+from nbhelpers import OrtRunner, compare, export_onnx, quantize_int8
+from nbhelpers.course.cli import main, parser
 from nbhelpers.vision import PHOTOS, load_classifier
+from trtkit import hub
+from trtkit.cli import bench_flags, model_flags
+from trtkit.export.onnx_file import OnnxFile
+from trtkit.runtime.plan import Plan
 
 TINY = "--model test_resnet --image-size 32"
 BENCH = "bench --device cpu --repetitions 2 --image-size 32"

@@ -1,4 +1,4 @@
-"""ONNX files as other tools write them: each converts and builds, or gets the cause and a cure."""
+"""ONNX files as other tools write them: each converts and builds, or gets the cause and a hint."""
 
 import json
 import os
@@ -10,9 +10,9 @@ import pytest
 import torch
 
 from nbhelpers import OrtRunner, build_engine, compare
-from nbhelpers.runtimes import plain_onnx
-from nbhelpers.runtimes.building.plan import Plan
-from nbhelpers.runtimes.onnx_file import OnnxFile
+from trtkit.export import plain_onnx
+from trtkit.export.onnx_file import OnnxFile
+from trtkit.runtime.plan import Plan
 
 BENCH = "bench --device cpu --repetitions 2 --model"
 

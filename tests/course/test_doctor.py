@@ -5,8 +5,8 @@ import sysconfig
 
 import pytest
 
-from nbhelpers.cli.main import main
-from nbhelpers.machine import missing_tools
+from nbhelpers.course.cli import main
+from trtkit.machine import missing_tools
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux is checked")
 FIX = f"sudo apt install build-essential python3.{sys.version_info.minor}-dev"

@@ -8,10 +8,11 @@ import pytest
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook, new_output
 
 from nbhelpers import NbhelpersError, Results
-from nbhelpers.display.tables import provenance
-from nbhelpers.lesson import gate, recording
+from nbhelpers.course import recording
+from nbhelpers.lesson import skip_cells as gate
 from nbhelpers.lesson.fingerprints import fingerprint
-from nbhelpers.paths import NOTEBOOKS, cache_folder
+from trtkit.measure.tables import provenance
+from trtkit.paths import NOTEBOOKS, cache_folder
 
 CELLS = ["x = f(1, 'a')", "# needs: gpu\nprint(x)", "y = 2"]
 

@@ -16,9 +16,9 @@ from awkward_models import Does
 from torch import nn
 
 from nbhelpers import Metric, benchmark, compare
-from nbhelpers.cli.main import main
-from nbhelpers.runtimes.running import runtime
-from nbhelpers.shipping import keep
+from nbhelpers.course.cli import main
+from trtkit.deploy import save as keep
+from trtkit.runtime import engine as runtime
 
 QUICK = {"device": "cpu", "repetitions": 3, "seconds": 0.01, "backends": []}
 STORED = Path(__file__).parents[1] / "stored"

@@ -16,8 +16,8 @@ from filelock import FileLock
 from torch import nn
 
 from nbhelpers import NbhelpersError, benchmark
-from nbhelpers.cli.main import main
-from nbhelpers.shipping import folder as on_disk
+from nbhelpers.course.cli import main
+from trtkit.deploy import folder as on_disk
 
 QUICK = {"device": "cpu", "repetitions": 3, "seconds": 0.01, "backends": []}
 MINE = {"Dockerfile": b"FROM x", "kernels-2024-notes.bin": b"cat", "tokenizer/vocab.txt": b"a"}

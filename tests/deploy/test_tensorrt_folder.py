@@ -15,11 +15,12 @@ import pytest
 import torch
 from awkward_models import RIGHT
 
-from nbhelpers import TrtRunner, compare, export_onnx, machine
-from nbhelpers.cli.doctor import RTX_CARDS
-from nbhelpers.cli.main import main
-from nbhelpers.measuring.tensors import tensors_in
-from nbhelpers.runtimes.building.plan import Plan
+from nbhelpers import TrtRunner, compare, export_onnx
+from nbhelpers.course.cli import main
+from nbhelpers.course.doctor import RTX_CARDS
+from trtkit import machine
+from trtkit.measure.tensors import tensors_in
+from trtkit.runtime.plan import Plan
 
 # The axes are named apart, so that only the engine knows that the two batches must be equal.
 GRAPH = """

@@ -6,10 +6,10 @@ import pytest
 
 from nbhelpers import Results
 from nbhelpers.display.plots import ladder, scatter, sweep
-from nbhelpers.display.reports import report
-from nbhelpers.display.tables import caveat, table
 from nbhelpers.display.widgets import _fill
 from nbhelpers.lesson.start import Lesson
+from trtkit.measure.reports import report
+from trtkit.measure.tables import caveat, table
 
 HOSTILE = r"<b>$\nope$</b>"
 

@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 import torch
 
-from nbhelpers.paths import NOTEBOOKS
+from trtkit.paths import NOTEBOOKS
 
 
 def function_of(notebook, name):

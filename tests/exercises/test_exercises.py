@@ -11,10 +11,10 @@ import nbformat
 import pytest
 
 from nbhelpers import import_tensorrt
-from nbhelpers.errors import BadInput
-from nbhelpers.lesson.exercise_bank import EXERCISES
-from nbhelpers.lesson.exercises import check
-from nbhelpers.paths import NOTEBOOKS
+from nbhelpers.exercises.bank import EXERCISES
+from nbhelpers.exercises.checker import check
+from trtkit.errors import BadInput
+from trtkit.paths import NOTEBOOKS
 
 TRIED = runpy.run_path(Path(__file__).with_name("answers.py"))
 ANSWERS, RIGHT, WRONG, UNKNOWN = (TRIED[name] for name in ("ANSWERS", "RIGHT", "WRONG", "UNKNOWN"))

@@ -6,10 +6,10 @@ from awkward_models import Does
 from torch import nn
 
 from nbhelpers import NbhelpersError, OrtRunner, Results, cast, compare, export_onnx
-from nbhelpers.benchmarking.subjects import subject_of
-from nbhelpers.runtimes.inputs import as_ranges, follow
-from nbhelpers.runtimes.onnx_file import OnnxFile
-from nbhelpers.runtimes.running.runtime import InputSpec
+from trtkit.bench.subjects import subject_of
+from trtkit.export.inputs import as_ranges, follow
+from trtkit.export.onnx_file import OnnxFile
+from trtkit.runtime.engine import InputSpec
 
 
 def test_export_is_repeatable_and_holds_no_paths(tmp_path):
@@ -54,9 +54,9 @@ def test_failures_are_explained_and_write_nothing(tmp_path, model, inputs, shape
 
 def test_whole_numbers_narrow_only_if_they_fit():
     spec, cpu = InputSpec("ids", torch.int32, (1,), (4,)), torch.device("cpu")
-    assert spec.admit(torch.tensor([7]), cpu).dtype == torch.int32
+    assert spec.validate_input(torch.tensor([7]), cpu).dtype == torch.int32
     with pytest.raises(NbhelpersError, match="do not fit"):
-        spec.admit(torch.tensor([2**40]), cpu)
+        spec.validate_input(torch.tensor([2**40]), cpu)
 
 
 def test_folding_batch_norm_keeps_bf16(tmp_path, monkeypatch):

@@ -20,9 +20,9 @@ from nbhelpers import (
     export_onnx,
     export_program,
 )
-from nbhelpers.measuring.cases import copied
-from nbhelpers.runtimes.advice import explain
-from nbhelpers.runtimes.onnx_file import OnnxFile
+from trtkit.error_hints import explain
+from trtkit.export.onnx_file import OnnxFile
+from trtkit.measure.test_inputs import copied
 
 
 def in_type(inputs, dtype):

@@ -9,9 +9,9 @@ import torch
 from onnx import TensorProto, helper, numpy_helper
 
 from nbhelpers import NbhelpersError, OrtRunner, build_engine, compare
-from nbhelpers.runtimes import plain_onnx
-from nbhelpers.runtimes.exporting.half import onnx_to_fp16
-from nbhelpers.runtimes.onnx_file import OnnxFile
+from trtkit.export import plain_onnx
+from trtkit.export.fp16 import onnx_to_fp16
+from trtkit.export.onnx_file import OnnxFile
 
 WEIGHT = np.arange(16, dtype=np.float32).reshape(4, 4)
 OPSETS = [helper.make_opsetid("", 18), helper.make_opsetid("local", 1)]

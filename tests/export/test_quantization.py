@@ -25,9 +25,9 @@ from nbhelpers import (
     quantize,
     quantize_int8,
 )
-from nbhelpers.runtimes import libraries
-from nbhelpers.runtimes.onnx_file import OnnxFile
 from nbhelpers.vision import PHOTOS, load_classifier
+from trtkit.export.onnx_file import OnnxFile
+from trtkit.runtime import libraries
 
 QUICK = {"device": "cpu", "repetitions": 2, "seconds": 0.01}
 
@@ -115,7 +115,7 @@ def test_modelopts_own_recipes_export_with_a_scale_for_each_channel(recipe, tmp_
 
 
 def test_a_file_that_is_not_the_quantised_model_is_refused(tmp_path, monkeypatch):
-    from nbhelpers.runtimes.exporting import eight_bits
+    from trtkit.export import quantization as eight_bits
 
     right = eight_bits._q_dq
     monkeypatch.setattr(eight_bits, "_q_dq", lambda x, amax, *rest: right(x, amax, 8, 4))
@@ -159,8 +159,8 @@ def test_with_no_data_or_no_judge_it_is_refused_before_any_work():
 
 
 def test_a_race_takes_eight_bits_with_the_rules_and_saves_how(tmp_path, monkeypatch):
-    from nbhelpers.benchmarking import tuned
-    from nbhelpers.shipping.keep import Keeper
+    from trtkit.bench import autotune as tuned
+    from trtkit.deploy.save import Keeper
 
     whole = Keeper.keep_fastest  # keep each rule and the last row, whichever is quicker here
     monkeypatch.setattr(Keeper, "keep_fastest", lambda k, tried, r: whole(k, tried[-1:], r))
@@ -225,8 +225,8 @@ def test_export_calibrates_a_file_on_files(run, dense_onnx):
 @pytest.mark.parametrize("precision", ["int8", "fp8"])
 @pytest.mark.parametrize("backend", ["tensorrt", "torch.compile"])
 def test_eight_bits_run_on_the_gpu_and_are_saved(backend, precision, tmp_path, monkeypatch):
-    from nbhelpers.cli.main import main
-    from nbhelpers.shipping.keep import Keeper
+    from nbhelpers.course.cli import main
+    from trtkit.deploy.save import Keeper
 
     skip_before_ada(precision)
     whole = Keeper.keep_fastest

@@ -21,9 +21,9 @@ from nbhelpers import (
     quantize_int8,
     rewrite,
 )
-from nbhelpers.runtimes import plain_onnx
-from nbhelpers.runtimes.exporting.tracing import Trace
-from nbhelpers.runtimes.onnx_file import OnnxFile
+from trtkit.export import plain_onnx
+from trtkit.export.onnx_file import OnnxFile
+from trtkit.export.tracing import Trace
 
 pytestmark = pytest.mark.filterwarnings("error:Not quantized")
 

@@ -22,10 +22,10 @@ from nbhelpers import (
     export_onnx,
     export_program,
 )
-from nbhelpers.runtimes.exporting import export
-from nbhelpers.runtimes.exporting.before_after import require_same
-from nbhelpers.runtimes.inputs import ModelInputs
-from nbhelpers.runtimes.onnx_file import OnnxFile
+from trtkit.export import exporters as export
+from trtkit.export.inputs import ModelInputs
+from trtkit.export.onnx_file import OnnxFile
+from trtkit.export.validate import assert_equivalent
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:nbhelpers", "ignore:Noisy timing")
 PLACES = torch.tensor([0, 0, 1, 2, 2, 2])
@@ -204,7 +204,7 @@ def test_rounding_does_not_excuse_one_wild_value():
 
     inputs = ModelInputs({"x": torch.randn(1, 1, 1000, 1000).clamp(-1, 1).bfloat16()})
     with pytest.raises(NbhelpersError, match="one value is out"):
-        require_same(nn.Identity(), wild, inputs)
+        assert_equivalent(nn.Identity(), wild, inputs)
 
 
 def test_the_tensors_of_a_dataclass_are_outputs_under_its_field_names(tmp_path):

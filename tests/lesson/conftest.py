@@ -11,7 +11,7 @@ import pytest
 from nbmake.nb_result import NotebookError
 from nbmake.nb_run import NotebookRun
 
-from nbhelpers.runtimes.running.self_test import why_missing
+from trtkit.runtime.capabilities import why_missing
 
 
 def tables_of(cell):

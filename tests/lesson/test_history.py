@@ -13,8 +13,8 @@ from nbmake.nb_run import NotebookRun
 from nbhelpers import Results, failed_row
 from nbhelpers.display import provenance
 from nbhelpers.lesson.history import Recorder, Replay
-from nbhelpers.paths import DATA, NOTEBOOKS
-from nbhelpers.runtimes.running.self_test import why_missing
+from trtkit.paths import DATA, NOTEBOOKS
+from trtkit.runtime.capabilities import why_missing
 
 FIRST = "01_resnet50_torch_tensorrt"
 

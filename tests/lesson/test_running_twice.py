@@ -8,7 +8,7 @@ import nbformat
 import torch
 
 from nbhelpers import compare
-from nbhelpers.paths import NOTEBOOKS
+from trtkit.paths import NOTEBOOKS
 
 
 def test_no_cell_that_times_with_autograd_keeps_its_activations(monkeypatch):

@@ -6,7 +6,8 @@ from nbclient import NotebookClient
 from nbformat.v4 import new_code_cell, new_notebook
 
 from nbhelpers import NbhelpersError, Results, setup
-from nbhelpers.lesson import gate, start
+from nbhelpers.lesson import skip_cells as gate
+from nbhelpers.lesson import start
 from nbhelpers.lesson.fingerprints import fingerprint
 
 

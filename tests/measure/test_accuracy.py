@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from nbhelpers.measuring.accuracy import gate, hits, in_whole_batches, top1
-from nbhelpers.measuring.results import passed
+from trtkit.measure.accuracy import gate, hits, in_whole_batches, top1
+from trtkit.measure.results import passed
 
 
 @pytest.mark.parametrize("count", [1, 4, 5, 11])

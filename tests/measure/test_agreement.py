@@ -216,7 +216,7 @@ def test_agreeing_with_a_tiny_reference_says_that_it_proves_little():
 
 
 @pytest.mark.parametrize(
-    ("actual", "expected", "cure"),
+    ("actual", "expected", "hint"),
     [
         (torch.ones(2), torch.zeros(2), "--tolerance"),
         (torch.tensor([1, 2]), torch.tensor([1, 3]), "--mismatch"),
@@ -225,8 +225,8 @@ def test_agreeing_with_a_tiny_reference_says_that_it_proves_little():
         (torch.ones(1), torch.ones(2), "the same outputs"),
     ],
 )
-def test_every_refusal_says_what_to_try(actual, expected, cure):
-    assert cure in repr(compare(actual, expected))
+def test_every_refusal_says_what_to_try(actual, expected, hint):
+    assert hint in repr(compare(actual, expected))
 
 
 OUTPUTS = sorted(Path(__file__).with_name("outputs").glob("*.npz"))
@@ -248,7 +248,7 @@ def test_the_size_of_a_block_changes_no_verdict(shape, monkeypatch):
     expected = 3 + rn(shape)
     calls = [expected + 0.01 * rn(shape), changed(expected, (..., 2), 0)]
     whole = [repr(compare(actual, expected, 0.4)) for actual in calls]
-    monkeypatch.setattr("nbhelpers.measuring.distance.BLOCK", 37)
+    monkeypatch.setattr("trtkit.measure.compare.BLOCK", 37)
     assert [repr(compare(actual, expected, 0.4)) for actual in calls] == whole
 
 

@@ -3,7 +3,7 @@ import timm
 import torch
 import torchvision
 
-from nbhelpers.measuring.complexity import count
+from trtkit.measure.complexity import count
 
 
 def test_resnet50():

@@ -3,9 +3,9 @@ import torch
 from torch import nn
 
 from nbhelpers import TrtRunner, build_engine, compare, new_network
-from nbhelpers.measuring.proof import _watch, what_ran
-from nbhelpers.runtimes.baselines import best_torch_compile
-from nbhelpers.runtimes.libraries import import_torch_tensorrt
+from trtkit.measure.introspect import _watch, what_ran
+from trtkit.runtime.baselines import best_torch_compile
+from trtkit.runtime.libraries import import_torch_tensorrt
 
 
 def two_operators():

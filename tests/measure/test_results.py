@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from nbhelpers import NbhelpersError, Results
-from nbhelpers.paths import DATA
+from trtkit.paths import DATA
 
 
 def row(label, ms=1.0, **fields):

@@ -21,7 +21,7 @@ def taking(monkeypatch):
     """Make a callable whose calls move a pretend clock by the given seconds, the last for ever."""
     now = [0.0]
     clock = SimpleNamespace(perf_counter=lambda: now[0])
-    monkeypatch.setattr("nbhelpers.measuring.timing.time", clock)
+    monkeypatch.setattr("trtkit.measure.timing.time", clock)
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
 
     def make(*seconds):

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from nbhelpers import NbhelpersError, cast, compare
-from nbhelpers.vision.imagenet import ImageNetFolder, top_labels
-from nbhelpers.vision.images import PHOTOS
-from nbhelpers.vision.zoo import find_model, load_classifier
+from trtkit.models.imagenet import ImageNetFolder, top_labels
+from trtkit.models.images import PHOTOS
+from trtkit.models.classifiers import find_model, load_classifier
 
 _, CAMERA, CAT, COFFEE = PHOTOS
 TRIPOD, EGYPTIAN_CAT, ESPRESSO = "n04485082", "n02124075", "n07920052"

@@ -5,7 +5,7 @@ import pytest
 from PIL import Image, ImageOps
 
 from nbhelpers import NbhelpersError, load_image
-from nbhelpers.vision.images import PHOTOS, photo_crops
+from trtkit.models.images import PHOTOS, photo_crops
 
 
 def distance(a, b):

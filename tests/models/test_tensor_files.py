@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from nbhelpers import NbhelpersError
-from nbhelpers.tensor_files import load_weights
+from trtkit.models.tensor_files import load_weights
 
 
 def model(layers=2):

@@ -4,9 +4,6 @@ import torch
 import torchvision
 from hypothesis import given
 from hypothesis import strategies as st
-from torch import nn
-
-from nbhelpers import NbhelpersError, compare
 from nbhelpers.vision.rewrites import (
     merge_shortcuts,
     pooled_stem,
@@ -16,8 +13,11 @@ from nbhelpers.vision.rewrites import (
     split_rows,
     split_taps,
 )
-from nbhelpers.vision.rewrites.shortcuts import MergedConvs
-from nbhelpers.vision.rewrites.splits import SplitChannels, SplitRows, SplitTaps
+from torch import nn
+
+from nbhelpers import NbhelpersError, compare
+from trtkit.rewrites.layers.shortcuts import MergedConvs
+from trtkit.rewrites.layers.splits import SplitChannels, SplitRows, SplitTaps
 
 
 def lively(model):

@@ -13,7 +13,7 @@ from awkward_models import Does
 from torch import nn
 
 from nbhelpers import compare
-from nbhelpers.tuning.rules import INEXACT, RULES, Graph, apply_rules
+from trtkit.rewrites.rules import INEXACT, RULES, Graph, apply_rules
 
 WIDTH = 4
 # Each step takes and returns (batch, WIDTH, height, width), with sides of at least 1.

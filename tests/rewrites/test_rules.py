@@ -7,13 +7,13 @@ import torch.nn.functional as F
 import torchvision
 import transformers
 from awkward_models import Does
+from nbhelpers.vision.rewrites import rewrite_for
 from torch import nn
 
 from nbhelpers import NbhelpersError, OrtRunner, compare, count, export_onnx, rewrite
-from nbhelpers.runtimes.exporting.calls import Flat
-from nbhelpers.tuning.graph import Step, aten
-from nbhelpers.tuning.rules import INEXACT, RULES, Graph, apply_rules, matching
-from nbhelpers.vision.rewrites import rewrite_for
+from trtkit.export.calls import Flat
+from trtkit.rewrites.graph import Step, aten
+from trtkit.rewrites.rules import INEXACT, RULES, Graph, apply_rules, matching
 
 Conv, Chain = nn.Conv2d, nn.Sequential
 

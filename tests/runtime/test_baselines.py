@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from nbhelpers import compare
-from nbhelpers.measuring.proof import what_ran
-from nbhelpers.runtimes.baselines import best_torch_compile
+from trtkit.measure.introspect import what_ran
+from trtkit.runtime.baselines import best_torch_compile
 
 
 @pytest.mark.gpu

@@ -17,10 +17,9 @@ from nbhelpers import (
     machine,
     quantize_int8,
 )
-from nbhelpers.paths import cache_folder
-from nbhelpers.runtimes import libraries
-from nbhelpers.runtimes.building import cache
-from nbhelpers.runtimes.building.plan import Plan
+from trtkit.paths import cache_folder
+from trtkit.runtime import cache, libraries
+from trtkit.runtime.plan import Plan
 
 pytestmark = pytest.mark.builder
 SHAPES = {"x": ((1, 16), (4, 16), (8, 16))}

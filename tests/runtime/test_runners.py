@@ -10,12 +10,12 @@ import pytest
 import torch
 
 from nbhelpers import NbhelpersError, OrtRunner, TrtRunner, build_engine, compare, export_onnx
-from nbhelpers.measuring.memory import gpu_memory_mb, release_unused
-from nbhelpers.runtimes.exporting.half import onnx_to_fp16
-from nbhelpers.runtimes.exporting.quantize import quantize_int8
-from nbhelpers.runtimes.running.layers import describe_layer, layer_table
-from nbhelpers.runtimes.running.ort_runner import PROVIDERS, has_provider
-from nbhelpers.runtimes.running.runtime import MAX_GRAPHS
+from trtkit.export.fp16 import onnx_to_fp16
+from trtkit.export.onnx_int8 import quantize_int8
+from trtkit.measure.memory import gpu_memory_mb, release_unused
+from trtkit.runtime.engine import MAX_GRAPHS
+from trtkit.runtime.layers import describe_layer, layer_table
+from trtkit.runtime.ort_runner import PROVIDERS, has_provider
 
 SHAPES = {"x": ((1, 16), (4, 16), (8, 16))}
 ON_GPU = [pytest.param(kind, marks=pytest.mark.gpu) for kind in ("ort cuda", "trt", "trt graph")]

@@ -18,11 +18,10 @@ from nbhelpers import (
     layer_table,
     model_folder,
 )
-from nbhelpers.cli.main import main
-from nbhelpers.runtimes import libraries
-from nbhelpers.runtimes.building import workarounds
-from nbhelpers.runtimes.building.build import new_network
+from nbhelpers.course.cli import main
 from nbhelpers.vision import load_classifier
+from trtkit.runtime import libraries, workarounds
+from trtkit.runtime.builder import new_network
 
 pytestmark = pytest.mark.builder
 

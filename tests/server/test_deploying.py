@@ -16,9 +16,9 @@ import timm
 import torch
 
 from nbhelpers import load_image
-from nbhelpers.cli.main import main
-from nbhelpers.paths import DOCS, NOTEBOOKS
+from nbhelpers.course.cli import main
 from nbhelpers.vision import PHOTOS
+from trtkit.paths import DOCS, NOTEBOOKS
 
 # A small model of the same family, and smaller batches, stand in for the page's own.
 MODEL = "test_resnet"

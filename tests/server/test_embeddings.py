@@ -9,7 +9,7 @@ import torch
 from aiohttp.test_utils import TestClient, TestServer
 
 from nbhelpers import compare
-from nbhelpers.paths import NOTEBOOKS
+from trtkit.paths import NOTEBOOKS
 
 NAME = "sentence-transformers/all-MiniLM-L6-v2"
 TEXTS = ["A cat sits on the mat.", "Fast!", "Le café est fermé aujourd'hui. " * 2]
@@ -26,7 +26,7 @@ def post(app, *bodies):
 def test_a_name_becomes_a_folder_that_serves_the_librarys_embeddings(run, monkeypatch):
     from sentence_transformers import SentenceTransformer
 
-    from nbhelpers.shipping.keep import Keeper
+    from trtkit.deploy.save import Keeper
 
     whole = Keeper.keep_fastest  # save the FP16 variant, whichever is quicker here
     monkeypatch.setattr(Keeper, "keep_fastest", lambda k, tried, r: whole(k, tried[-1:], r))

@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 
 from nbhelpers import load_image
-from nbhelpers.paths import NOTEBOOKS
+from trtkit.paths import NOTEBOOKS
 
 
 def functions_of(notebook, **given):

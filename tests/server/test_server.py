@@ -19,7 +19,7 @@ from aiohttp import test_utils
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from nbhelpers import benchmark, compare
-from nbhelpers.paths import NOTEBOOKS
+from trtkit.paths import NOTEBOOKS
 
 STORED = Path(__file__).parents[1] / "stored"
 server = SimpleNamespace(**runpy.run_path(str(NOTEBOOKS / "server.py")))

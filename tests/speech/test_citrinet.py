@@ -12,8 +12,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nbhelpers import NbhelpersError, cast, compare, hub, load_audio, speech
-from nbhelpers.paths import NOTEBOOKS
+from nbhelpers import NbhelpersError, cast, compare, load_audio, speech
 from nbhelpers.speech import pipeline
 from nbhelpers.speech.banded import BandedCitrinet, BandedConv
 from nbhelpers.speech.checkpoints import import_nemo, load_citrinet, nemo_transcribe
@@ -21,6 +20,8 @@ from nbhelpers.speech.citrinet import Citrinet
 from nbhelpers.speech.manifest import SHIPPED_MANIFEST, Utterance, read_manifest
 from nbhelpers.speech.pipeline import CitrinetRecognizer, pad_batch, transcribe
 from nbhelpers.speech.stand_in import SIZES, fit_citrinet, new_citrinet
+from trtkit import hub
+from trtkit.paths import NOTEBOOKS
 
 CLIPS = read_manifest(SHIPPED_MANIFEST)
 TEXTS = [clip.text for clip in CLIPS]
@@ -187,7 +188,7 @@ def test_a_longer_manifest_holds_no_more_audio(monkeypatch):
 
 def test_without_the_extra_the_error_names_the_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "nemo.collections.asr", None)
-    monkeypatch.setattr("nbhelpers.machine.installed_by_make", lambda: False)
+    monkeypatch.setattr("trtkit.machine.installed_by_make", lambda: False)
     with pytest.raises(NbhelpersError, match=r"Run: python -m pip install .*\[speech\]"):
         import_nemo.__wrapped__()  # not the cached import
 

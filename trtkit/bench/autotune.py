@@ -14,17 +14,17 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from nbhelpers import machine
-from nbhelpers.benchmarking.backends import Built, build
-from nbhelpers.benchmarking.subjects import ModuleSubject
-from nbhelpers.benchmarking.variant import Variant
-from nbhelpers.measuring.memory import release_unused
-from nbhelpers.measuring.timing import interleave
-from nbhelpers.measuring.trial import Trial
-from nbhelpers.paths import cache_folder, write_whole
-from nbhelpers.progress import progress
-from nbhelpers.runtimes.advice import explain
-from nbhelpers.tuning.rules import INEXACT, RULES, apply_rules, matching
+from trtkit import machine
+from trtkit.bench.backends import Built, build
+from trtkit.bench.subjects import ModuleSubject
+from trtkit.bench.variant import Variant
+from trtkit.error_hints import explain
+from trtkit.measure.memory import release_unused
+from trtkit.measure.timing import interleave
+from trtkit.measure.trial import Trial
+from trtkit.paths import atomic_write, cache_folder
+from trtkit.progress import progress
+from trtkit.rewrites.rules import INEXACT, RULES, apply_rules, matching
 
 SECONDS = 240.0
 STREAMS = "two streams"
@@ -111,7 +111,7 @@ class Search:
         if self.right and all(step["outcome"] in ("kept", "no faster") for step in self.steps):
             text = json.dumps({"choice": self.choice, "steps": self.steps})
             with suppress(OSError):  # a cache may be read-only
-                write_whole(decision, text.encode())
+                atomic_write(decision, text.encode())
         return False
 
     def summary(self) -> str:

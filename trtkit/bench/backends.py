@@ -11,19 +11,19 @@ from typing import Any
 
 import torch
 
-from nbhelpers.benchmarking.subject import Subject
-from nbhelpers.benchmarking.variant import Variant
-from nbhelpers.errors import BuildFailed, Unavailable
-from nbhelpers.measuring.proof import Proof, what_ran
-from nbhelpers.progress import quietly
-from nbhelpers.runtimes import libraries
-from nbhelpers.runtimes.baselines import best_torch_compile
-from nbhelpers.runtimes.building.build import build_engine
-from nbhelpers.runtimes.exporting.export import Flat, export_program
-from nbhelpers.runtimes.running.cuda_graph import CudaGraph, Lanes, in_graph
-from nbhelpers.runtimes.running.ort_runner import OrtRunner
-from nbhelpers.runtimes.running.trt_runner import TrtRunner
-from nbhelpers.shipping.contents import write_archive, write_onnx, write_plan
+from trtkit.bench.subject import Subject
+from trtkit.bench.variant import Variant
+from trtkit.deploy.contents import write_archive, write_onnx, write_plan
+from trtkit.errors import BuildFailed, Unavailable
+from trtkit.export.exporters import Flat, export_program
+from trtkit.measure.introspect import BackendInfo, what_ran
+from trtkit.progress import quietly
+from trtkit.runtime import libraries
+from trtkit.runtime.baselines import best_torch_compile
+from trtkit.runtime.builder import build_engine
+from trtkit.runtime.cuda_graph import CudaGraph, Lanes, in_graph
+from trtkit.runtime.ort_runner import OrtRunner
+from trtkit.runtime.trt_runner import TrtRunner
 
 
 @dataclass
@@ -44,7 +44,7 @@ class _ForOneShape:
     def __call__(self, *inputs: torch.Tensor) -> Any:
         return (self.fast if [x.shape for x in inputs] == self.shapes else self.general)(*inputs)
 
-    def what_ran(self, *inputs: Any) -> Proof:
+    def what_ran(self, *inputs: Any) -> BackendInfo:
         return what_ran(self.fast, *inputs)
 
 

@@ -11,27 +11,27 @@ from typing import Any
 
 import torch
 
-from nbhelpers import machine
-from nbhelpers.benchmarking import backends as back_ends
-from nbhelpers.benchmarking import tuned
-from nbhelpers.benchmarking.backends import Built
-from nbhelpers.benchmarking.subject import Subject
-from nbhelpers.benchmarking.subjects import subject_of
-from nbhelpers.benchmarking.variant import BACKENDS, Variant
-from nbhelpers.errors import BadInput
-from nbhelpers.measuring.memory import gpu_memory_mb, release_unused
-from nbhelpers.measuring.metrics import Score
-from nbhelpers.measuring.results import Results, Row, failed_row, passed, tied
-from nbhelpers.measuring.rows import COMPARABLE, group_of
-from nbhelpers.measuring.trial import Trial
-from nbhelpers.paths import StrPath
-from nbhelpers.runtimes import libraries
-from nbhelpers.runtimes.advice import explain
-from nbhelpers.runtimes.exporting.calls import Inputs
-from nbhelpers.runtimes.inputs import Shapes
-from nbhelpers.shipping.contents import describe_source
-from nbhelpers.shipping.folder import require_replaceable, require_unread
-from nbhelpers.shipping.keep import Candidate
+from trtkit import machine
+from trtkit.bench import autotune as tuned
+from trtkit.bench import backends as back_ends
+from trtkit.bench.backends import Built
+from trtkit.bench.subject import Subject
+from trtkit.bench.subjects import subject_of
+from trtkit.bench.variant import BACKENDS, Variant
+from trtkit.deploy.contents import describe_source
+from trtkit.deploy.folder import require_replaceable, require_unread
+from trtkit.deploy.save import Candidate
+from trtkit.error_hints import explain
+from trtkit.errors import BadInput
+from trtkit.export.calls import Inputs
+from trtkit.export.inputs import Shapes
+from trtkit.measure.memory import gpu_memory_mb, release_unused
+from trtkit.measure.metrics import Score
+from trtkit.measure.results import Results, Row, failed_row, passed, tied
+from trtkit.measure.rows import COMPARABLE, group_of
+from trtkit.measure.trial import Trial
+from trtkit.paths import StrPath
+from trtkit.runtime import libraries
 
 # The best of each of these groups is always timed again in turns, however slow it was.
 CONTENDERS = (("torch.compile",), ("tensorrt", "torch-tensorrt"))

@@ -17,22 +17,22 @@ from typing import Any
 import numpy as np
 import torch
 
-from nbhelpers import machine
-from nbhelpers.benchmarking.subgraphs import Arrays, Cutter
-from nbhelpers.errors import BadInput, BuildFailed, NbhelpersError
-from nbhelpers.measuring.agreement import Agreement, compare
-from nbhelpers.measuring.cases import copied
-from nbhelpers.measuring.tensors import tensors_in
-from nbhelpers.paths import StrPath, write_whole
-from nbhelpers.progress import progress
-from nbhelpers.runtimes import libraries
-from nbhelpers.runtimes.building.build import build_afresh
-from nbhelpers.runtimes.exporting.calls import Inputs, in_order
-from nbhelpers.runtimes.onnx_file import OnnxFile
-from nbhelpers.runtimes.running.ort_runner import OrtRunner
-from nbhelpers.runtimes.running.runtime import admit_all, workarounds_enabled
-from nbhelpers.runtimes.running.self_test import why_missing
-from nbhelpers.runtimes.running.trt_runner import TrtRunner
+from trtkit import machine
+from trtkit.bench.subgraphs import Arrays, Cutter
+from trtkit.errors import BadInput, BuildFailed, NbhelpersError
+from trtkit.export.calls import Inputs, bind_inputs
+from trtkit.export.onnx_file import OnnxFile
+from trtkit.measure.agreement import Agreement, compare
+from trtkit.measure.tensors import tensors_in
+from trtkit.measure.test_inputs import copied
+from trtkit.paths import StrPath, atomic_write
+from trtkit.progress import progress
+from trtkit.runtime import libraries
+from trtkit.runtime.builder import build_afresh
+from trtkit.runtime.capabilities import why_missing
+from trtkit.runtime.engine import admit_all, workarounds_enabled
+from trtkit.runtime.ort_runner import OrtRunner
+from trtkit.runtime.trt_runner import TrtRunner
 
 CALLS = 20  # of the whole graph, to tell a steady fault from one that comes and goes
 Part = tuple[int, ...]
@@ -98,7 +98,7 @@ def find_fault(
         raise BadInput(f"out must name a new ONNX file, and {out} is the model or a folder.")
     if not callable(backend) and backend not in ("tensorrt", "onnxruntime"):
         raise BadInput(f"backend is 'tensorrt', 'onnxruntime' or a function, not {backend!r}.")
-    named = in_order(inputs, [value.name for value in file.inputs], f"{file.path.name} takes")
+    named = bind_inputs(inputs, [value.name for value in file.inputs], f"{file.path.name} takes")
     given = admit_all(file.specs, (), named, torch.device("cpu"))
     cutter = Cutter(file, {name: x.numpy() for name, x in zip(named, given, strict=True)})
     with tempfile.TemporaryDirectory() as folder, libraries.without_internal_errors():
@@ -227,13 +227,13 @@ def _error_kind(error: str) -> str:
 
 def _save(outcome: str, detail: str, probe: _Probe, cutter: Cutter, out: Path) -> Fault:
     fault = Fault(outcome, detail, tuple(map(cutter.describe, probe.part)), out)
-    write_whole(out, probe.model.SerializeToString())
+    atomic_write(out, probe.model.SerializeToString())
     for name, arrays in (("inputs", probe.inputs), ("expected", probe.expected)):
         np.savez(content := io.BytesIO(), **arrays)  # type: ignore[arg-type]
-        write_whole(out.with_suffix(f".{name}.npz"), content.getvalue())
+        atomic_write(out.with_suffix(f".{name}.npz"), content.getvalue())
     lines = [repr(fault), f"Machine: {machine.describe()}"]
     lines += [f"Expected outputs are ONNX Runtime's on a CPU, for {out.stem}.inputs.npz."]
     with suppress(NbhelpersError):
         lines += [f"Library: {libraries.edition()}"]
-    write_whole(out.with_suffix(".txt"), "\n".join([*lines, ""]).encode())
+    atomic_write(out.with_suffix(".txt"), "\n".join([*lines, ""]).encode())
     return fault

@@ -8,9 +8,9 @@ import onnx
 import onnxruntime
 from onnx import helper, numpy_helper
 
-from nbhelpers.errors import BadInput
-from nbhelpers.runtimes.advice import explain
-from nbhelpers.runtimes.onnx_file import MAX_BYTES, OnnxFile
+from trtkit.error_hints import explain
+from trtkit.errors import BadInput
+from trtkit.export.onnx_file import MAX_BYTES, OnnxFile
 
 Arrays = dict[str, np.ndarray]
 

@@ -11,18 +11,19 @@ from typing import Any, NamedTuple
 
 import torch
 
-from nbhelpers.benchmarking.variant import Variant
-from nbhelpers.errors import BadInput
-from nbhelpers.measuring.agreement import compare
-from nbhelpers.measuring.cases import Call, copied
-from nbhelpers.measuring.results import Results
-from nbhelpers.measuring.tensors import EIGHT_BITS, tensors_in
-from nbhelpers.measuring.trial import Trial
-from nbhelpers.runtimes.advice import explain
-from nbhelpers.runtimes.exporting import calls, sizes
-from nbhelpers.runtimes.inputs import ModelInputs
-from nbhelpers.runtimes.running.runtime import admit_all
-from nbhelpers.shipping.keep import Keeper
+from trtkit.bench.variant import Variant
+from trtkit.deploy.save import Keeper
+from trtkit.error_hints import explain
+from trtkit.errors import BadInput
+from trtkit.export import calls
+from trtkit.export import dynamic_axes as sizes
+from trtkit.export.inputs import ModelInputs
+from trtkit.measure.agreement import compare
+from trtkit.measure.results import Results
+from trtkit.measure.tensors import EIGHT_BITS, tensors_in
+from trtkit.measure.test_inputs import Call, copied
+from trtkit.measure.trial import Trial
+from trtkit.runtime.engine import admit_all
 
 
 class Reference(NamedTuple):
@@ -90,7 +91,7 @@ class Subject(ABC):
             )
 
     def named(self, call: Any, name: str) -> dict[str, torch.Tensor]:
-        return calls.in_order(call, list(self.inputs.examples), f"{name} must have")
+        return calls.bind_inputs(call, list(self.inputs.examples), f"{name} must have")
 
     def onnx(self, precision: str, rules: Sequence[str] = (), name: str = "") -> Path:
         """Return the model as an ONNX file, in this precision and with these rules."""

@@ -9,25 +9,24 @@ from typing import Any
 
 import torch
 
-from nbhelpers.benchmarking.subject import Reference, Subject
-from nbhelpers.benchmarking.variant import Variant, runnable_here
-from nbhelpers.errors import BadInput
-from nbhelpers.measuring.complexity import count
-from nbhelpers.measuring.distance import limit_for
-from nbhelpers.measuring.tensors import DTYPES, EIGHT_BITS, float_type, tensors_in
-from nbhelpers.runtimes import plain_onnx
-from nbhelpers.runtimes.baselines import cast
-from nbhelpers.runtimes.exporting import calls, tracing
-from nbhelpers.runtimes.exporting.eight_bits import quantize
-from nbhelpers.runtimes.exporting.export import export_onnx
-from nbhelpers.runtimes.exporting.half import onnx_to_fp16
-from nbhelpers.runtimes.exporting.quantize import quantize_int8
-from nbhelpers.runtimes.inputs import ModelInputs, Shapes, as_ranges
-from nbhelpers.runtimes.onnx_file import OnnxFile
-from nbhelpers.runtimes.running.ort_runner import OrtRunner
-from nbhelpers.shipping.verify import OWN_REFERENCE
-from nbhelpers.tuning.eight_bit_products import use_eight_bit_kernels
-from nbhelpers.tuning.rules import Graph, apply_rules
+from trtkit.bench.subject import Reference, Subject
+from trtkit.bench.variant import Variant, runnable_here
+from trtkit.deploy.verify import OWN_REFERENCE
+from trtkit.errors import BadInput
+from trtkit.export import calls, plain_onnx, tracing
+from trtkit.export.exporters import export_onnx
+from trtkit.export.fp16 import onnx_to_fp16
+from trtkit.export.inputs import ModelInputs, Shapes, as_ranges
+from trtkit.export.onnx_file import OnnxFile
+from trtkit.export.onnx_int8 import quantize_int8
+from trtkit.export.quantization import quantize
+from trtkit.measure.compare import limit_for
+from trtkit.measure.complexity import count
+from trtkit.measure.tensors import DTYPES, EIGHT_BITS, float_type, tensors_in
+from trtkit.rewrites.quantized_matmul import use_eight_bit_kernels
+from trtkit.rewrites.rules import Graph, apply_rules
+from trtkit.runtime.baselines import cast
+from trtkit.runtime.ort_runner import OrtRunner
 
 
 def subject_of(
@@ -59,7 +58,7 @@ def subject_of(
     if not isinstance(model, str | Path):
         raise BadInput(f"The model must be an nn.Module or an ONNX file, not {type(model)}.")
     file = OnnxFile(model)
-    tensors = calls.in_order(given, [v.name for v in file.inputs], f"{file.path.name} takes")
+    tensors = calls.bind_inputs(given, [v.name for v in file.inputs], f"{file.path.name} takes")
     open_inputs = [spec.name for spec in file.specs if spec.low != spec.high]
     fixed = {name: [list(tensors[name].shape)] * 3 for name in open_inputs}
     common = file.path.name, described(tensors, fixed | ranges), device, scratch, calibration

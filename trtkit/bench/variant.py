@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from nbhelpers.errors import BadInput
-from nbhelpers.measuring.tensors import DTYPES, EIGHT_BITS
-from nbhelpers.runtimes import libraries
-from nbhelpers.runtimes.running.ort_runner import has_provider
-from nbhelpers.runtimes.running.self_test import why_missing
+from trtkit.errors import BadInput
+from trtkit.measure.tensors import DTYPES, EIGHT_BITS
+from trtkit.runtime import libraries
+from trtkit.runtime.capabilities import why_missing
+from trtkit.runtime.ort_runner import has_provider
 
 # Each back end's name in a table, and the `backend` of its rows.
 BACKENDS = {

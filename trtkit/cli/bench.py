@@ -8,25 +8,25 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
-from nbhelpers import machine
-from nbhelpers.benchmarking.run import benchmark, recommend
-from nbhelpers.cli import model_flags
-from nbhelpers.cli.bench_flags import fault_command
-from nbhelpers.cli.bench_models import calibration, choose, files_read, made_from, require_not_read
-from nbhelpers.cli.chosen import Chosen
-from nbhelpers.display.reports import report
-from nbhelpers.display.tables import caveat, table
-from nbhelpers.errors import BadInput, NbhelpersError
-from nbhelpers.measuring.complexity import count
-from nbhelpers.measuring.results import Results, Row, passed
-from nbhelpers.paths import is_stream
-from nbhelpers.runtimes.advice import explain
-from nbhelpers.runtimes.exporting.calls import Flat, name_inputs
-from nbhelpers.runtimes.onnx_file import OnnxFile
-from nbhelpers.runtimes.running.ort_runner import has_provider
-from nbhelpers.shipping.contents import source_in_words
-from nbhelpers.shipping.folder import RESERVED, require_replaceable, require_unread
-from nbhelpers.vision import zoo
+from trtkit import machine
+from trtkit.bench.benchmark import benchmark, recommend
+from trtkit.cli import model_flags
+from trtkit.cli.bench_flags import fault_command
+from trtkit.deploy.contents import source_in_words
+from trtkit.deploy.folder import RESERVED, require_replaceable, require_unread
+from trtkit.error_hints import explain
+from trtkit.errors import BadInput, NbhelpersError
+from trtkit.export.calls import Flat, name_inputs
+from trtkit.export.onnx_file import OnnxFile
+from trtkit.measure.complexity import count
+from trtkit.measure.reports import report
+from trtkit.measure.results import Results, Row, passed
+from trtkit.measure.tables import caveat, table
+from trtkit.models import classifiers as zoo
+from trtkit.models.chosen import Chosen
+from trtkit.models.load import calibration, choose, files_read, made_from, require_not_read
+from trtkit.paths import is_stream
+from trtkit.runtime.ort_runner import has_provider
 
 COLUMNS = "precision median_ms p99_ms speedup saved_ms per_second memory_mb build_s error ran"
 

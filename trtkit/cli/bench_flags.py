@@ -5,8 +5,8 @@ import shlex
 from collections.abc import Mapping
 from typing import Any
 
-from nbhelpers.cli import model_flags
-from nbhelpers.cli.model_flags import amount, given, path, size, spelled
+from trtkit.cli import model_flags
+from trtkit.cli.model_flags import amount, given, path, size, spelled
 
 BLOCK_SIZES = {
     "embed_dim": "embedding width (192)",

@@ -1,10 +1,9 @@
-"""`nbhelpers cache`, `record` and `stale`."""
+"""`nbhelpers cache`."""
 
 import argparse
 
-from nbhelpers.lesson import recording
-from nbhelpers.paths import NOTEBOOKS, cache_entries, cache_folder
-from nbhelpers.runtimes.building import cache as engines
+from trtkit.paths import cache_entries, cache_folder
+from trtkit.runtime import cache as engines
 
 
 def cache(args: argparse.Namespace) -> int:
@@ -19,18 +18,4 @@ def cache(args: argparse.Namespace) -> int:
         line = "{source}: {precision}, {megabytes:.1f} MB, {tensorrt}, GPU {gpu}, shapes {shapes}"
         print(line.format(**entry, megabytes=entry["bytes"] / 1e6))
     print(f"{len(entries)} plans in {cache_folder('engines')}")
-    return 0
-
-
-def record(args: argparse.Namespace) -> int:
-    for notebook in args.notebooks:
-        recording.record(notebook)
-        print(f"Recorded {notebook} and {recording.results_path(notebook).name}")
-    return 0
-
-
-def stale(args: argparse.Namespace) -> int:
-    notebooks = args.notebooks or sorted(NOTEBOOKS.glob("[0-9]*.ipynb"))
-    found = [f"{path.name}: {why}" for path in notebooks if (why := recording.why_stale(path))]
-    print(*found or ["No recording is stale."], sep="\n")
     return 0

@@ -10,37 +10,37 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from nbhelpers.benchmarking import faults
-from nbhelpers.benchmarking.subject import Subject
-from nbhelpers.benchmarking.subjects import subject_of
-from nbhelpers.benchmarking.variant import Variant
-from nbhelpers.cli import model_flags
-from nbhelpers.cli.bench_models import calibration, choose, files_read, made_from, require_not_read
-from nbhelpers.cli.chosen import Chosen
-from nbhelpers.errors import BadInput, BuildFailed, NbhelpersError, WrongAnswer
-from nbhelpers.measuring.cases import Call, like
-from nbhelpers.measuring.distance import limit_for
-from nbhelpers.measuring.results import Results, Row, failed_row
-from nbhelpers.measuring.tensors import tensors_in
-from nbhelpers.measuring.trial import Trial
-from nbhelpers.paths import is_stream, write_whole
-from nbhelpers.runtimes.building.build import build_engine
-from nbhelpers.runtimes.building.plan import Plan, require_own_metadata
-from nbhelpers.runtimes.exporting.export import export_onnx
-from nbhelpers.runtimes.onnx_file import OnnxFile
-from nbhelpers.runtimes.running.ort_runner import OrtRunner
-from nbhelpers.runtimes.running.self_test import why_missing
-from nbhelpers.runtimes.running.trt_runner import TrtRunner
-from nbhelpers.shipping.contents import write_plan
-from nbhelpers.shipping.folder import (
+from trtkit.bench import bisect as faults
+from trtkit.bench.subject import Subject
+from trtkit.bench.subjects import subject_of
+from trtkit.bench.variant import Variant
+from trtkit.cli import model_flags
+from trtkit.deploy.contents import write_plan
+from trtkit.deploy.folder import (
     RESERVED,
     is_rebuild,
     rehash_plan,
     require_replaceable,
     require_unread,
 )
-from nbhelpers.shipping.keep import Candidate
-from nbhelpers.tuning.rules import RULES
+from trtkit.deploy.save import Candidate
+from trtkit.errors import BadInput, BuildFailed, NbhelpersError, WrongAnswer
+from trtkit.export.exporters import export_onnx
+from trtkit.export.onnx_file import OnnxFile
+from trtkit.measure.compare import limit_for
+from trtkit.measure.results import Results, Row, failed_row
+from trtkit.measure.tensors import tensors_in
+from trtkit.measure.test_inputs import Call, like
+from trtkit.measure.trial import Trial
+from trtkit.models.chosen import Chosen
+from trtkit.models.load import calibration, choose, files_read, made_from, require_not_read
+from trtkit.paths import atomic_write, is_stream
+from trtkit.rewrites.rules import RULES
+from trtkit.runtime.builder import build_engine
+from trtkit.runtime.capabilities import why_missing
+from trtkit.runtime.ort_runner import OrtRunner
+from trtkit.runtime.plan import Plan, require_own_metadata
+from trtkit.runtime.trt_runner import TrtRunner
 
 NO_CHECK = "To write it unchecked, give --no-check."
 NOT_RUN = (
@@ -127,8 +127,8 @@ def export(args: argparse.Namespace) -> int:
         if not args.no_check:
             job.check_onnx()
         for weights in OnnxFile(job.path).weight_files:
-            write_whole(args.out.parent / weights.name, weights.read_bytes())
-        write_whole(args.out, job.path.read_bytes())
+            atomic_write(args.out.parent / weights.name, weights.read_bytes())
+        atomic_write(args.out, job.path.read_bytes())
     inputs = ", ".join(f"{spec.name} {spec.allowed}" for spec in job.subject.inputs.specs)
     print(f"Wrote {args.out}, in {job.precision}. Inputs: {inputs}")
     return 0

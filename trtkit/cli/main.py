@@ -1,71 +1,126 @@
 """Reading the command line. PyTorch is imported only once a command needs it."""
 
+from __future__ import annotations
+
 import argparse
 import os
+import pkgutil
 import shlex
 import sys
 from collections.abc import Sequence
-from importlib import import_module
+from typing import TypeAlias
 
-from nbhelpers.cli import bench_flags, model_flags
-from nbhelpers.cli.model_flags import path
-from nbhelpers.errors import NbhelpersError
+from trtkit.cli import bench_flags, model_flags
+from trtkit.cli.model_flags import path
+from trtkit.errors import NbhelpersError
 
-COMMANDS = {  # each one's module, and what it does
-    "bench": ("cli.bench", "time a model on each back end, and check its answers"),
-    "export": ("cli.convert", "write a model as ONNX, and check the file"),
-    "build": ("cli.convert", "build a TensorRT plan; TensorRT-RTX needs no GPU for it"),
-    "find-fault": ("cli.convert", "cut a model down to the nodes that TensorRT gets wrong"),
-    "verify": ("shipping.verify", "check a saved folder on this machine"),
-    "doctor": ("cli.doctor", "say what runs on this machine, and how to fix what does not"),
-    "fetch": ("cli.workshop", "download the course's models, for use offline"),
-    "init": ("cli.workshop", "copy the notebooks to a folder, keeping any that are there"),
-    "cache": ("cli.upkeep", "list the cached engines"),
-    "record": ("cli.upkeep", "run notebooks on a GPU; store their outputs and results"),
-    "stale": ("cli.upkeep", "list notebooks whose code has changed since their recording"),
-}
+Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 
 
-def parser() -> argparse.ArgumentParser:
+def add_command(
+    commands: Commands, name: str, handler: str, summary: str
+) -> argparse.ArgumentParser:
+    """Add a subcommand.
+
+    Args:
+        commands: Where to add it.
+        name: What the user types.
+        handler: "module:function", imported only when the command runs. The function takes the
+            parsed arguments and returns the exit status.
+        summary: One line for `--help`.
+
+    Returns:
+        The subcommand's parser, for its flags.
+    """
+    command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+    command.set_defaults(handler=handler, usage_error=command.error)
+    return command
+
+
+def make_parser() -> tuple[argparse.ArgumentParser, Commands]:
+    """Return a parser with the toolkit's commands, and the place to add more."""
     top = argparse.ArgumentParser(prog="nbhelpers", description="Tools of the TensorRT course.")
-    commands, flag = top.add_subparsers(dest="command", required=True, metavar="COMMAND"), {}
-    for name, (module, summary) in COMMANDS.items():
-        sub = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        sub.set_defaults(module=module, usage_error=sub.error)
-        flag[name] = sub.add_argument
-    bench_flags.add(commands.choices["bench"])
-    for name in ("export", "build", "find-fault"):
-        flag[name]("file", type=path, nargs="?", metavar="FILE.onnx", help="or give --model")
-        flag[name]("--out", type=path, metavar="FILE", required=name == "export")
-        model_flags.add(commands.choices[name])
-    model_flags.add_accuracy(commands.choices["build"])
-    flag["build"]("--save", type=path, metavar="DIR", help="write a folder with run.py")
-    flag["find-fault"]("--rules", nargs="+", metavar="RULE", help="rewrite as a +tuned row did")
-    for name in ("export", "build"):
-        flag[name]("--no-check", action="store_true", help="write it even if it cannot be checked")
-    for name in ("build", "find-fault"):
-        flag[name]("--no-workarounds", action="store_true", help="leave known faults in")
-    for name in ("bench", "export", "build", "find-fault"):
-        model_flags.add_older_spellings(commands.choices[name])
-    flag["verify"]("folder", type=path, metavar="DIR")
-    flag["fetch"]("folder", type=path, nargs="?", default="models", help="default: models")
-    flag["init"]("folder", type=path)
-    flag["cache"]("--clear", action="store_true", help="delete them")
-    flag["record"]("notebooks", type=path, nargs="+", metavar="NOTEBOOK")
-    flag["stale"]("notebooks", type=path, nargs="*", metavar="NOTEBOOK", help="default: all")
-    return top
+    commands = top.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    _add_bench(commands)
+    _add_export(commands)
+    _add_build(commands)
+    _add_find_fault(commands)
+    _add_verify(commands)
+    _add_cache(commands)
+    return top, commands
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    """Return 0 for success and 1 for a failure; a usage error exits with 2."""
-    args = parser().parse_args(argv)
-    args.command_line = shlex.join(["nbhelpers", *(sys.argv[1:] if argv is None else argv)])
-    flags = bench_flags if args.command == "bench" else model_flags
-    if "model" in args and (conflict := flags.conflict(args)):
-        args.usage_error(conflict)
+def _add_bench(commands: Commands) -> None:
+    summary = "time a model on each backend, and check its answers"
+    command = add_command(commands, "bench", "trtkit.cli.bench:bench", summary)
+    bench_flags.add(command)
+    model_flags.add_older_spellings(command)
+
+
+def _add_model(command: argparse.ArgumentParser) -> None:
+    command.add_argument("file", type=path, nargs="?", metavar="FILE.onnx", help="or give --model")
+    model_flags.add(command)
+    model_flags.add_older_spellings(command)
+
+
+def _add_export(commands: Commands) -> None:
+    summary = "write a model as ONNX, and check the file"
+    command = add_command(commands, "export", "trtkit.cli.convert:export", summary)
+    _add_model(command)
+    flag = command.add_argument
+    flag("--out", type=path, metavar="FILE", required=True)
+    flag("--no-check", action="store_true", help="write it even if it cannot be checked")
+
+
+def _add_build(commands: Commands) -> None:
+    summary = "build a TensorRT plan; TensorRT-RTX needs no GPU for it"
+    command = add_command(commands, "build", "trtkit.cli.convert:build", summary)
+    _add_model(command)
+    model_flags.add_accuracy(command)
+    flag = command.add_argument
+    flag("--out", type=path, metavar="FILE")
+    flag("--save", type=path, metavar="DIR", help="write a folder with run.py")
+    flag("--no-check", action="store_true", help="write it even if it cannot be checked")
+    flag("--no-workarounds", action="store_true", help="leave known faults in")
+
+
+def _add_find_fault(commands: Commands) -> None:
+    summary = "cut a model down to the nodes that TensorRT gets wrong"
+    command = add_command(commands, "find-fault", "trtkit.cli.convert:find_fault", summary)
+    _add_model(command)
+    flag = command.add_argument
+    flag("--out", type=path, metavar="FILE")
+    flag("--rules", nargs="+", metavar="RULE", help="rewrite as a +tuned row did")
+    flag("--no-workarounds", action="store_true", help="leave known faults in")
+
+
+def _add_verify(commands: Commands) -> None:
+    summary = "check a saved folder on this machine"
+    command = add_command(commands, "verify", "trtkit.deploy.verify:verify", summary)
+    command.add_argument("folder", type=path, metavar="DIR")
+
+
+def _add_cache(commands: Commands) -> None:
+    command = add_command(commands, "cache", "trtkit.cli.cache:cache", "list the cached engines")
+    command.add_argument("--clear", action="store_true", help="delete them")
+
+
+def run(parser: argparse.ArgumentParser, argv: Sequence[str] | None = None) -> int:
+    """Run the command in `argv`, or else in `sys.argv`.
+
+    Returns:
+        0 for success and 1 for a failure. A usage error exits with 2.
+    """
+    words = sys.argv[1:] if argv is None else argv
+    args = parser.parse_args(words)
+    args.command_line = shlex.join(["nbhelpers", *words])
+    if "model" in args:
+        flags = bench_flags if args.command == "bench" else model_flags
+        conflict = flags.conflict(args)
+        if conflict:
+            args.usage_error(conflict)
     try:
-        module = import_module(f"nbhelpers.{args.module}")
-        return int(getattr(module, args.command.replace("-", "_"))(args))
+        return int(pkgutil.resolve_name(args.handler)(args))
     except BrokenPipeError:  # nbhelpers bench --list-models | head
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0

@@ -11,11 +11,11 @@ from typing import Any
 
 from packaging.utils import canonicalize_name
 
-from nbhelpers import machine
-from nbhelpers.paths import PACKAGE
-from nbhelpers.runtimes import libraries
-from nbhelpers.runtimes.building.plan import Plan
-from nbhelpers.runtimes.onnx_file import OnnxFile
+from trtkit import machine
+from trtkit.export.onnx_file import OnnxFile
+from trtkit.paths import PACKAGE
+from trtkit.runtime import libraries
+from trtkit.runtime.plan import Plan
 
 Facts = dict[str, Any]  # saved.json, or a part of it
 _TENSORRT = ("tensorrt", "tensorrt-rtx")
@@ -29,12 +29,12 @@ PACKAGES = {
 def copy_code(kind: str, folder: Path) -> None:
     """Copy run.py and the files that it loads, each whole."""
     files = {
-        "run.py": "shipping/run.py",
-        "check.py": "measuring/distance.py",
-        "runtime.py": "runtimes/running/runtime.py",
+        "run.py": "deploy/run.py",
+        "check.py": "measure/compare.py",
+        "runtime.py": "runtime/engine.py",
     }
     if kind == "onnxruntime":
-        files["ort_session.py"] = "runtimes/running/ort_session.py"
+        files["ort_session.py"] = "runtime/ort_session.py"
     for name, source in files.items():
         shutil.copyfile(PACKAGE / source, folder / name)
 

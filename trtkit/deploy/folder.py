@@ -18,8 +18,8 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from nbhelpers.errors import BadInput
-from nbhelpers.paths import write_whole
+from trtkit.errors import BadInput
+from trtkit.paths import atomic_write
 
 MANIFEST, TOKENIZER, WORK = "saved.json", "tokenizer.json", ".saving"
 MODEL_FILES = ("model.onnx", "model.plan", "model.plan.json", "model.pt2", "example.pt")
@@ -61,7 +61,7 @@ def rehash_plan(folder: Path) -> None:
     if "checksums" in manifest:
         for name in ("model.plan", "model.plan.json"):
             manifest["checksums"][name] = checksum(folder / name)
-        write_whole(folder / MANIFEST, json.dumps(manifest, indent=1).encode())
+        atomic_write(folder / MANIFEST, json.dumps(manifest, indent=1).encode())
 
 
 def files_in(root: Path) -> set[str]:

@@ -95,8 +95,8 @@ def load_onnxruntime(how: dict[str, Any]) -> Loaded:
 def load_tensorrt(how: dict[str, Any]) -> Loaded:
     installed = (name for name in (how["library"], "tensorrt", "tensorrt_rtx") if find_spec(name))
     trt, plan = import_module(next(installed, how["library"])), (HERE / "model.plan").read_bytes()
-    cure = f"model.plan is for another TensorRT or GPU. In {HERE}, run: {how['rebuild']}"
-    runner = runtime.EngineRunner(trt, plan, how["precision"], HERE, cure, how["cuda_graph"])
+    hint = f"model.plan is for another TensorRT or GPU. In {HERE}, run: {how['rebuild']}"
+    runner = runtime.EngineRunner(trt, plan, how["precision"], HERE, hint, how["cuda_graph"])
     runner.max_graphs = MAX_SHAPES
     if how["lanes"] == 1:
         return runner, lambda *_: runner
@@ -173,7 +173,7 @@ def check_files(facts: dict[str, Any]) -> None:
 def check(model: Model) -> None:
     """Run every saved example, and raise an error at the first output that has changed."""
     check_files(model.facts)
-    judge = beside("check.py").judge
+    judge = beside("check.py").compare_tensors
     example, limits = torch.load(HERE / "example.pt"), model.facts["limits"]
     for caveat in model.facts["caveats"]:
         print(caveat)

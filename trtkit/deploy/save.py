@@ -12,21 +12,21 @@ from typing import Any
 
 import torch
 
-from nbhelpers.display.reports import report
-from nbhelpers.errors import BadInput, WrongAnswer
-from nbhelpers.measuring.cases import copied, like
-from nbhelpers.measuring.memory import release_unused
-from nbhelpers.measuring.results import Results, Row, passed
-from nbhelpers.measuring.tensors import EIGHT_BITS, tensors_in
-from nbhelpers.measuring.trial import Trial
-from nbhelpers.progress import quietly
-from nbhelpers.runtimes.advice import explain
-from nbhelpers.runtimes.inputs import ModelInputs
-from nbhelpers.runtimes.onnx_file import OnnxFile, input_spec
-from nbhelpers.shipping import contents
-from nbhelpers.shipping import folder as on_disk
-from nbhelpers.shipping.contents import Facts
-from nbhelpers.shipping.folder import TOKENIZER
+from trtkit.deploy import contents
+from trtkit.deploy import folder as on_disk
+from trtkit.deploy.contents import Facts
+from trtkit.deploy.folder import TOKENIZER
+from trtkit.error_hints import explain
+from trtkit.errors import BadInput, WrongAnswer
+from trtkit.export.inputs import ModelInputs
+from trtkit.export.onnx_file import OnnxFile, input_spec
+from trtkit.measure.memory import release_unused
+from trtkit.measure.reports import report
+from trtkit.measure.results import Results, Row, passed
+from trtkit.measure.tensors import EIGHT_BITS, tensors_in
+from trtkit.measure.test_inputs import copied, like
+from trtkit.measure.trial import Trial
+from trtkit.progress import quietly
 
 SAMPLES_IN_A_LIMIT = 10  # changed answers go both ways, so a few say little
 
@@ -59,6 +59,7 @@ class Keeper:
     unchecked: str
     caveats: list[str]
     calibrated_on: int  # samples
+    task: Any = None
 
     def keep_fastest(self, tried: list[Candidate], shown: Results) -> None:
         """Time saved forms, the fastest row first, until no row left could beat the best."""

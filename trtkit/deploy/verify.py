@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 
-from nbhelpers import machine
-from nbhelpers.errors import BadInput, brief
-from nbhelpers.measuring.agreement import compare
-from nbhelpers.measuring.cases import copied
-from nbhelpers.measuring.tensors import tensors_in
-from nbhelpers.progress import quietly
-from nbhelpers.shipping.folder import MANIFEST, checksum, read_manifest, recover
+from trtkit import machine
+from trtkit.deploy.folder import MANIFEST, checksum, read_manifest, recover
+from trtkit.errors import BadInput, brief
+from trtkit.measure.agreement import compare
+from trtkit.measure.tensors import tensors_in
+from trtkit.measure.test_inputs import copied
+from trtkit.progress import quietly
 
 CALLS = 3  # of each example, since kernels that overlap spoil only some
 OWN_REFERENCE = (

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from nbhelpers.errors import BadInput, BuildFailed
+from trtkit.errors import BadInput, BuildFailed
 
 MAX_LISTED = 8  # layers named for each reason
 NamedCall = Mapping[str, torch.Tensor]

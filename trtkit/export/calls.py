@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from nbhelpers.errors import BadInput
-from nbhelpers.measuring.tensors import tensors_in
+from trtkit.errors import BadInput
+from trtkit.measure.tensors import tensors_in
 
 Inputs = torch.Tensor | Sequence[Any] | Mapping[str, Any]
 
@@ -59,7 +59,7 @@ def name_inputs(model: torch.nn.Module, inputs: Inputs) -> dict[str, torch.Tenso
     return named
 
 
-def in_order(given: Any, names: list[str], start: str) -> dict[str, torch.Tensor]:
+def bind_inputs(given: Any, names: list[str], start: str) -> dict[str, torch.Tensor]:
     """Return a call's tensors, matched to `names` by key or position. `start` begins the error."""
     if isinstance(given, Mapping):
         found = {key: tensors[0] for key, value in given.items() if (tensors := tensors_in(value))}

@@ -14,9 +14,9 @@ from typing import Any
 import sympy
 import torch
 
-from nbhelpers.errors import BadInput
-from nbhelpers.runtimes.advice import explain
-from nbhelpers.runtimes.inputs import Axis, ModelInputs, Sizes, odd_size
+from trtkit.error_hints import explain
+from trtkit.errors import BadInput
+from trtkit.export.inputs import Axis, ModelInputs, Sizes, odd_size
 
 CHEAP_VALUES = 1_200_000  # larger inputs are tried only where a guard points to them
 MAPPING_SECONDS = 10  # spent, after a failure, on finding the sizes that hold

@@ -11,17 +11,17 @@ from typing import Any
 import torch
 from onnx.reference import ReferenceEvaluator
 
-from nbhelpers.errors import BuildFailed, WrongAnswer
-from nbhelpers.paths import StrPath
-from nbhelpers.runtimes import plain_onnx
-from nbhelpers.runtimes.baselines import cast
-from nbhelpers.runtimes.exporting.before_after import CannotCheck, require_no_overflow
-from nbhelpers.runtimes.exporting.calls import Flat, Inputs, arguments, name_inputs
-from nbhelpers.runtimes.exporting.tracing import Trace, runnable
-from nbhelpers.runtimes.exporting.translation import to_onnx
-from nbhelpers.runtimes.inputs import Shapes
-from nbhelpers.runtimes.onnx_file import SHAPES_KEY, OnnxFile
-from nbhelpers.runtimes.running.ort_runner import OrtRunner
+from trtkit.errors import BuildFailed, WrongAnswer
+from trtkit.export import plain_onnx
+from trtkit.export.calls import Flat, Inputs, arguments, name_inputs
+from trtkit.export.inputs import Shapes
+from trtkit.export.onnx_file import SHAPES_KEY, OnnxFile
+from trtkit.export.tracing import Trace, runnable
+from trtkit.export.translation import to_onnx
+from trtkit.export.validate import CannotCheck, require_no_overflow
+from trtkit.paths import StrPath
+from trtkit.runtime.baselines import cast
+from trtkit.runtime.ort_runner import OrtRunner
 
 __all__ = ["Flat", "Inputs", "export_onnx", "export_program", "name_inputs"]
 MAX_MACS = 50e9  # a fixed batch that takes more is checked through an export of two samples
@@ -102,14 +102,14 @@ def _calls(trace: Trace, operator: str) -> bool:
 
 def _check(trace: Trace, graph: Any) -> None:
     try:
-        trace.require_same(graph)
+        trace.assert_equivalent(graph)
     except WrongAnswer as error:
         if _calls(trace, "torchvision.nms"):
             raise CannotCheck(f"ONNX's NMS differs on invalid boxes. {error}") from None
-        cure = "Export the model in parts to find the operator at fault, and write it another way."
+        hint = "Export the model in parts to find the operator at fault, and write it another way."
         if any(getattr(module, "use_nested_tensor", False) for module in trace.model.modules()):
-            cure = "nn.TransformerEncoder zeroes its padding unless enable_nested_tensor=False."
-        raise WrongAnswer(f"The export changes the model's answers. {error} {cure}") from None
+            hint = "nn.TransformerEncoder zeroes its padding unless enable_nested_tensor=False."
+        raise WrongAnswer(f"The export changes the model's answers. {error} {hint}") from None
 
 
 def _check_file(trace: Trace, given: Inputs, file: OnnxFile) -> None:

@@ -8,13 +8,13 @@ import onnx_ir as ir
 import torch
 from onnx_ir.passes.common import NameFixPass, RemoveUnusedNodesPass
 
-from nbhelpers.errors import BadInput
-from nbhelpers.measuring.tensors import tensors_in
-from nbhelpers.paths import StrPath
-from nbhelpers.progress import quietly
-from nbhelpers.runtimes import plain_onnx
-from nbhelpers.runtimes.baselines import overflows
-from nbhelpers.runtimes.onnx_file import OnnxFile
+from trtkit.errors import BadInput
+from trtkit.export import plain_onnx
+from trtkit.export.onnx_file import OnnxFile
+from trtkit.measure.tensors import tensors_in
+from trtkit.paths import StrPath
+from trtkit.progress import quietly
+from trtkit.runtime.baselines import overflows
 
 LARGEST = 65504
 

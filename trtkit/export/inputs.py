@@ -9,9 +9,9 @@ from numbers import Integral
 
 import torch
 
-from nbhelpers.errors import BadInput
-from nbhelpers.measuring.cases import Call, resized
-from nbhelpers.runtimes.running.runtime import InputSpec
+from trtkit.errors import BadInput
+from trtkit.measure.test_inputs import Call, resized
+from trtkit.runtime.engine import InputSpec
 
 Shapes = Mapping[str, Sequence[Sequence[int]]]  # as users state them: {input: (min, opt, max)}
 Axis = tuple[str, int]  # an input's name, and the place of one of its axes

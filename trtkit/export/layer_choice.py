@@ -9,8 +9,8 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize, prune
 
-from nbhelpers.errors import BadInput
-from nbhelpers.runtimes.exporting.calibration import not_quantized
+from trtkit.errors import BadInput
+from trtkit.export.calibration import not_quantized
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)

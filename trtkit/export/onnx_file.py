@@ -13,12 +13,12 @@ import torch
 from google.protobuf.message import DecodeError
 from onnx import TensorProto
 
-from nbhelpers.errors import BadInput
-from nbhelpers.paths import StrPath, existing_file
-from nbhelpers.runtimes.advice import cure
-from nbhelpers.runtimes.inputs import Shapes, as_ranges
-from nbhelpers.runtimes.onnx_weights import external_weights, stored_tensors
-from nbhelpers.runtimes.running.runtime import UNLIMITED, InputSpec
+from trtkit.error_hints import hint
+from trtkit.errors import BadInput
+from trtkit.export.inputs import Shapes, as_ranges
+from trtkit.export.onnx_weights import external_weights, stored_tensors
+from trtkit.paths import StrPath, existing_file
+from trtkit.runtime.engine import UNLIMITED, InputSpec
 
 MAX_BYTES = 2**31  # protobuf's own limit; larger models keep their weights in other files
 SHAPES_KEY = "nbhelpers.shapes"
@@ -49,7 +49,7 @@ class OnnxFile:
         for output in self.model.graph.output:
             if output.type.WhichOneof("value") in ("sequence_type", "map_type"):
                 where = f"Output {output.name!r} ({makers.get(output.name)}) of {self.path.name}"
-                raise BadInput(f"{where} is not a tensor.{cure(where)}")
+                raise BadInput(f"{where} is not a tensor.{hint(where)}")
         self._weights = list(stored_tensors(self.model))
         files = {weight.file for weight in external_weights(self.model, self.path)}
         self.weight_files: list[Path] = sorted(files, key=str)

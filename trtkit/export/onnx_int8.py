@@ -14,18 +14,17 @@ import onnx_ir as ir
 import torch
 from onnxruntime import quantization
 
-from nbhelpers.errors import BadInput, BuildFailed
-from nbhelpers.measuring.agreement import compare
-from nbhelpers.measuring.tensors import tensors_in
-from nbhelpers.paths import StrPath
-from nbhelpers.progress import quietly
-from nbhelpers.runtimes import plain_onnx
-from nbhelpers.runtimes.advice import explain
-from nbhelpers.runtimes.exporting import calibration
-from nbhelpers.runtimes.exporting.calls import Inputs, in_order
-from nbhelpers.runtimes.onnx_file import OnnxFile
-from nbhelpers.runtimes.running.ort_runner import OrtRunner
-from nbhelpers.runtimes.running.runtime import admit_all
+from trtkit.error_hints import explain
+from trtkit.errors import BadInput, BuildFailed
+from trtkit.export import calibration, plain_onnx
+from trtkit.export.calls import Inputs, bind_inputs
+from trtkit.export.onnx_file import OnnxFile
+from trtkit.measure.agreement import compare
+from trtkit.measure.tensors import tensors_in
+from trtkit.paths import StrPath
+from trtkit.progress import quietly
+from trtkit.runtime.engine import admit_all
+from trtkit.runtime.ort_runner import OrtRunner
 
 OPERATORS = ["Conv", "ConvTranspose", "Gemm", "MatMul"]
 UNSUPPORTED = ["Attention", "Einsum", "GRU", "LSTM", "RNN"]  # as heavy, but never quantized
@@ -79,7 +78,7 @@ def quantize_int8(
     names = [value.name for value in model.inputs]
     calls = []
     for batch in batches:
-        named = in_order(batch, names, "Each batch must have")
+        named = bind_inputs(batch, names, "Each batch must have")
         tensors = admit_all(model.specs, (), named, torch.device("cpu"))
         calls.append(dict(zip(names, tensors, strict=True)))
     calibration.refuse_nan(calls)

@@ -8,7 +8,7 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
-from nbhelpers.errors import BadInput
+from trtkit.errors import BadInput
 
 
 @dataclass(frozen=True)

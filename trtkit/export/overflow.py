@@ -9,7 +9,7 @@ from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from nbhelpers.measuring.tensors import tensors_in
+from trtkit.measure.tensors import tensors_in
 
 aten = torch.ops.aten
 # On a CPU with no FP16 instructions, these take some twenty times as long as in FP32.

@@ -10,10 +10,10 @@ from typing import Any
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from nbhelpers.errors import BadInput, brief
-from nbhelpers.progress import quietly
-from nbhelpers.runtimes.onnx_file import OnnxFile
-from nbhelpers.runtimes.onnx_weights import load_external_weights
+from trtkit.errors import BadInput, brief
+from trtkit.export.onnx_file import OnnxFile
+from trtkit.export.onnx_weights import load_external_weights
+from trtkit.progress import quietly
 
 MAX_INSIDE = 1_900_000_000  # bytes of weights that fit inside an ONNX file, with room for its graph
 

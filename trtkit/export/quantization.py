@@ -13,14 +13,14 @@ import torch
 from onnxscript import opset21
 from torch import nn
 
-from nbhelpers import machine
-from nbhelpers.errors import BadInput, BuildFailed, NbhelpersError, Unavailable, brief
-from nbhelpers.measuring.tensors import tensors_in
-from nbhelpers.progress import progress, quietly
-from nbhelpers.runtimes.advice import explain
-from nbhelpers.runtimes.baselines import cast, copy_of
-from nbhelpers.runtimes.exporting import calibration, layer_choice
-from nbhelpers.runtimes.exporting.calls import Flat, Inputs, name_inputs
+from trtkit import machine
+from trtkit.error_hints import explain
+from trtkit.errors import BadInput, BuildFailed, NbhelpersError, Unavailable, brief
+from trtkit.export import calibration, layer_choice
+from trtkit.export.calls import Flat, Inputs, name_inputs
+from trtkit.measure.tensors import tensors_in
+from trtkit.progress import progress, quietly
+from trtkit.runtime.baselines import cast, copy_of
 
 BITS = {"int8": 8, "fp8": (4, 3)}  # as ModelOpt writes them
 op: Any = opset21

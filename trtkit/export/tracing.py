@@ -10,23 +10,23 @@ from typing import Any
 
 import torch
 
-from nbhelpers.errors import BadInput, BuildFailed
-from nbhelpers.measuring.agreement import compare
-from nbhelpers.measuring.cases import Call, copied, other_inputs
-from nbhelpers.measuring.tensors import tensors_in
-from nbhelpers.progress import quietly
-from nbhelpers.runtimes.advice import explain
-from nbhelpers.runtimes.baselines import copy_of
-from nbhelpers.runtimes.exporting.before_after import require_same
-from nbhelpers.runtimes.exporting.calls import (
+from trtkit.error_hints import explain
+from trtkit.errors import BadInput, BuildFailed
+from trtkit.export.calls import (
     Flat,
     Inputs,
     holds_tensors,
     name_inputs,
     named_outputs,
 )
-from nbhelpers.runtimes.exporting.sizes import traced_sizes
-from nbhelpers.runtimes.inputs import ModelInputs, Shapes, as_ranges, check_against, follow
+from trtkit.export.dynamic_axes import traced_sizes
+from trtkit.export.inputs import ModelInputs, Shapes, as_ranges, check_against, follow
+from trtkit.export.validate import assert_equivalent
+from trtkit.measure.agreement import compare
+from trtkit.measure.tensors import tensors_in
+from trtkit.measure.test_inputs import Call, copied, other_inputs
+from trtkit.progress import quietly
+from trtkit.runtime.baselines import copy_of
 
 
 class Watched(Flat):
@@ -108,11 +108,11 @@ class Trace:
             cause = explain(error) + (hint if others else "")
             raise BuildFailed(f"torch.export could not trace the model. {cause}") from error
         self.review()
-        cure = " Take that axis out of `shapes`, or remove the constant, int() or loop at fault."
+        fix = " Take that axis out of `shapes`, or remove the constant, int() or loop at fault."
         for (name, axis), size in traced_sizes(self.program, self.inputs).items():
             if isinstance(size, int) or size.node.expr.is_number:
                 fault = f"fixes axis {axis} of input {name!r}: the export holds only at {size}."
-                raise BadInput(f"The model {fault}{hint if others else cure}")
+                raise BadInput(f"The model {fault}{hint if others else fix}")
         return self
 
     def review(self) -> None:
@@ -129,9 +129,9 @@ class Trace:
                 f"Only tensors can be outputs, so these are left out: {left_out}.", stacklevel=4
             )
 
-    def require_same(self, graph: Callable[..., Any]) -> None:
+    def assert_equivalent(self, graph: Callable[..., Any]) -> None:
         """Raise an error unless something made from the trace gives the model's answers."""
-        require_same(self.model, graph, self.inputs, self.watched.seen.outputs, self.program)
+        assert_equivalent(self.model, graph, self.inputs, self.watched.seen.outputs, self.program)
 
 
 def _hides_tensors(output: object) -> bool:

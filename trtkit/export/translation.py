@@ -12,13 +12,13 @@ from onnxscript.rewriter.rules import common
 from torch.fx.proxy import GraphAppendingTracer
 from torch.nn.utils.rnn import PackedSequence
 
-from nbhelpers.errors import BadInput, BuildFailed
-from nbhelpers.progress import quietly
-from nbhelpers.runtimes.advice import cure, explain
-from nbhelpers.runtimes.baselines import copy_of
-from nbhelpers.runtimes.building import workarounds
-from nbhelpers.runtimes.exporting import eight_bits
-from nbhelpers.runtimes.exporting.tracing import Trace
+from trtkit.error_hints import explain, hint
+from trtkit.errors import BadInput, BuildFailed
+from trtkit.export import quantization as eight_bits
+from trtkit.export.tracing import Trace
+from trtkit.progress import quietly
+from trtkit.runtime import workarounds
+from trtkit.runtime.baselines import copy_of
 
 aten = torch.ops.aten
 OPSET = 20  # the newest that TensorRT 10.0 reads
@@ -75,7 +75,7 @@ def _by_torchscript(trace: Trace) -> Any:
         except Exception as error:
             if PackedSequence not in given:
                 raise
-            advice = cure("pack_padded_sequence")
+            advice = hint("pack_padded_sequence")
             raise BuildFailed(f"A packed sequence could not be exported.{advice}") from error
         model = ir.external_data.load_to_model(ir.load(path))
     trace.watched.seen = watched.seen

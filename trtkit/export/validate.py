@@ -13,17 +13,17 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
-from nbhelpers.errors import BuildFailed, WrongAnswer
-from nbhelpers.measuring.agreement import Agreement, compare
-from nbhelpers.measuring.cases import Call, copied, other_inputs
-from nbhelpers.measuring.tensors import tensors_in
-from nbhelpers.progress import quietly
-from nbhelpers.runtimes.advice import explain
-from nbhelpers.runtimes.baselines import cast
-from nbhelpers.runtimes.exporting import sizes
-from nbhelpers.runtimes.exporting.eight_bits import has_quantizers
-from nbhelpers.runtimes.exporting.overflow import HalfRun, ModelMode, OverflowWatch
-from nbhelpers.runtimes.inputs import ModelInputs, Sizes
+from trtkit.error_hints import explain
+from trtkit.errors import BuildFailed, WrongAnswer
+from trtkit.export import dynamic_axes as sizes
+from trtkit.export.inputs import ModelInputs, Sizes
+from trtkit.export.overflow import HalfRun, ModelMode, OverflowWatch
+from trtkit.export.quantization import has_quantizers
+from trtkit.measure.agreement import Agreement, compare
+from trtkit.measure.tensors import tensors_in
+from trtkit.measure.test_inputs import Call, copied, other_inputs
+from trtkit.progress import quietly
+from trtkit.runtime.baselines import cast
 
 # The relative noise that stands for rounding: well above what each type really has.
 NOISE = {torch.float32: 1e-4, torch.float16: 8e-3, torch.bfloat16: 6e-2}
@@ -33,7 +33,7 @@ class CannotCheck(BuildFailed):
     """The check could not be made, so the result is not known to be right or wrong."""
 
 
-def require_same(
+def assert_equivalent(
     before: torch.nn.Module,
     after: Callable[..., Any],
     inputs: ModelInputs,

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from nbhelpers.loading import in_groups
+from trtkit.prefetch import in_groups
 
 
 def in_whole_batches(fn: Callable[[Any], torch.Tensor], items: Any, size: int) -> torch.Tensor:

@@ -9,15 +9,15 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from nbhelpers.errors import BadInput, WrongAnswer
-from nbhelpers.measuring.distance import Verdict, judge
-from nbhelpers.measuring.tensors import tensors_in
+from trtkit.errors import BadInput, WrongAnswer
+from trtkit.measure.compare import Comparison, compare_tensors
+from trtkit.measure.tensors import tensors_in
 
 COMPARED = (torch.Tensor, str, bytes)  # the outputs that an engine or a pipeline can return
 MAX_DEPTH = 20  # of objects inside objects, which may hold themselves
 
 
-class Agreement(Verdict):
+class Agreement(Comparison):
     """The verdict on the worst of several outputs. True if they all agree."""
 
     def require(self) -> Self:
@@ -57,7 +57,7 @@ def compare(
 
 def _walk(
     actual: Any, expected: Any, path: str, tolerance: float | None, mismatch: float
-) -> Iterator[tuple[str, Verdict]]:
+) -> Iterator[tuple[str, Comparison]]:
     """Yield the place of each output, and its verdict."""
     both = actual, expected = _plain(actual), _plain(expected)
     same_class = type(actual) is type(expected)
@@ -69,7 +69,7 @@ def _walk(
     elif all(map(_is_texts, both)):
         yield path, _texts(actual, expected, mismatch)
     elif all(map(torch.is_tensor, both)):
-        yield path, judge(actual, expected, tolerance, mismatch)
+        yield path, compare_tensors(actual, expected, tolerance, mismatch)
     elif any(isinstance(side, Mapping | list | tuple) for side in both):
         if not (all(isinstance(s, list | tuple) for s in both) and len(actual) == len(expected)):
             # An engine returns a flat tuple, with no None and no objects such as a cache.
@@ -84,27 +84,27 @@ def _walk(
         got, wanted = (type(side).__name__ for side in both)
         yield path, _misshapen(f"{got} where {wanted} was expected")
     elif actual is expected or actual == expected:
-        yield path, Verdict(0.0, 0.0, 0.0)
+        yield path, Comparison(0.0, 0.0, 0.0)
     elif same_class and hasattr(expected, "__dict__") and path.count("[") < MAX_DEPTH:
         yield from _walk(vars(actual), vars(expected), path, tolerance, mismatch)
     else:
         problem = f"{actual!r:.80} where {expected!r:.80} was expected"
-        yield path, Verdict(1.0, math.inf, 0.0, problem, broken="exact")
+        yield path, Comparison(1.0, math.inf, 0.0, problem, broken="exact")
 
 
-def _texts(actual: Sequence[str], expected: Sequence[str], mismatch: float) -> Verdict:
+def _texts(actual: Sequence[str], expected: Sequence[str], mismatch: float) -> Comparison:
     if len(actual) != len(expected):
         return _misshapen(f"{len(actual)} texts where {len(expected)} were expected")
     wrong = [pair for pair in zip(actual, expected, strict=True) if pair[0] != pair[1]]
     if (share := len(wrong) / len(expected)) <= mismatch:
-        return Verdict(share, 0.0, mismatch)
+        return Comparison(share, 0.0, mismatch)
     first = "{!r} where {!r} was expected".format(*wrong[0])
     problem = f"{len(wrong)} of {len(expected)} texts, such as {first}"
-    return Verdict(share, math.inf, mismatch, problem, broken="exact")
+    return Comparison(share, math.inf, mismatch, problem, broken="exact")
 
 
-def _misshapen(problem: str) -> Verdict:
-    return Verdict(math.inf, math.inf, 0.0, problem, broken="form")
+def _misshapen(problem: str) -> Comparison:
+    return Comparison(math.inf, math.inf, 0.0, problem, broken="form")
 
 
 def _plain(value: Any) -> Any:

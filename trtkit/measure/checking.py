@@ -6,10 +6,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from nbhelpers.errors import BadInput, brief
-from nbhelpers.measuring.agreement import Agreement, compare
-from nbhelpers.measuring.cases import Call, Case, copied, like, other_inputs, separate_inputs
-from nbhelpers.measuring.tensors import tensors_in
+from trtkit.errors import BadInput, brief
+from trtkit.measure.agreement import Agreement, compare
+from trtkit.measure.tensors import tensors_in
+from trtkit.measure.test_inputs import Call, Case, copied, like, other_inputs, separate_inputs
 
 # Calls of the timed input. Kernels that overlap on a GPU spoil only some calls.
 CALLS_ON_A_GPU, CALLS_ON_A_CPU = 25, 10
@@ -18,7 +18,7 @@ UNLIKE = 0.1  # outputs this far apart cannot be taken for each other in any pre
 EXCUSABLE = 0.5  # the error that a metric excuses on calls that it did not score
 
 
-def second_inputs(first: Case, answer: Callable[[Call], Any], names: Sequence[str]) -> list[Case]:
+def perturb_inputs(first: Case, answer: Callable[[Call], Any], names: Sequence[str]) -> list[Case]:
     """Change each input on its own, until the answer is unlike the first or as unlike as can be."""
     values, cases = separate_inputs(first.inputs)[0], []
     names = names or [f"input {place + 1}" for place in range(len(values))]

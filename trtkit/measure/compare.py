@@ -42,7 +42,7 @@ HINTS: dict[Rule, str] = {
 
 
 @dataclass(frozen=True, repr=False)
-class Verdict:
+class Comparison:
     """The outcome of a check. It is true if the outputs agree.
 
     Attributes:
@@ -95,9 +95,9 @@ def limit_for(dtype: torch.dtype) -> float:
     return TOLERANCES.get(dtype, DEFAULT_TOLERANCE)
 
 
-def judge(
+def compare_tensors(
     actual: Tensor, expected: Tensor, tolerance: float | None = None, mismatch: float = 0.0
-) -> Verdict:
+) -> Comparison:
     """Apply the rules to one output.
 
     Args:
@@ -111,7 +111,7 @@ def judge(
     """
     if actual.shape != expected.shape:
         problem = f"shape {tuple(actual.shape)} where {tuple(expected.shape)} was expected"
-        return Verdict(math.inf, math.inf, 0.0, problem, broken="form")
+        return Comparison(math.inf, math.inf, 0.0, problem, broken="form")
     is_real_or_complex = expected.is_floating_point() or expected.is_complex()
     if not is_real_or_complex or expected.numel() == 0:
         return _compare_integers(actual, expected, mismatch)
@@ -136,33 +136,33 @@ def _as_samples(x: Tensor, is_complex: bool) -> Tensor:
     return x.contiguous()
 
 
-def _compare_group(group: "_Group", limit: float) -> Verdict:
+def _compare_group(group: "_Group", limit: float) -> Comparison:
     largest = float(group.whole.largest)
     if not math.isfinite(largest):
         return _non_finite(group, limit)
     tiny = group.rms < MIN_FLOOR and not group.is_low
     if largest == 0:
-        return Verdict(0.0, 0.0, limit, tiny=tiny)
+        return Comparison(0.0, 0.0, limit, tiny=tiny)
 
     error, where = _worst_sample(group)
     if error > limit:
-        return Verdict(error, largest, limit, None, where, "sample")
+        return Comparison(error, largest, limit, None, where, "sample")
 
     share, part = max(_part_errors(group))
     if share > max(PART_TOLERANCE, limit):
         problem = f"a difference of {share:.0%} of its size"
-        return Verdict(error, largest, limit, problem, part, "part")
+        return Comparison(error, largest, limit, problem, part, "part")
 
     ratio, sample = _worst_value(group)
     if ratio > VALUE_TOLERANCE * max(1, limit / limit_for(group.actual.dtype)):
         problem = f"one value is out by {ratio:.1f} times its size plus the output's RMS"
-        return Verdict(error, largest, limit, problem, f"in sample {sample}", "value")
+        return Comparison(error, largest, limit, problem, f"in sample {sample}", "value")
 
     lead, sample = _largest_lost_lead(group)
     if lead > max(1, limit):
         problem = "a clear winner changed"
-        return Verdict(error, largest, limit, problem, f"in sample {sample}", "winner")
-    return Verdict(error, largest, limit, None, where, tiny=tiny)
+        return Comparison(error, largest, limit, problem, f"in sample {sample}", "winner")
+    return Comparison(error, largest, limit, None, where, tiny=tiny)
 
 
 def _worst_sample(group: "_Group") -> tuple[float, str]:
@@ -239,29 +239,29 @@ def _largest_lost_lead(group: "_Group") -> tuple[float, int]:
     return float(lead), int(sample)
 
 
-def _compare_integers(actual: Tensor, expected: Tensor, mismatch: float) -> Verdict:
+def _compare_integers(actual: Tensor, expected: Tensor, mismatch: float) -> Comparison:
     """Rule 5. Integers must be equal, but for the share `mismatch`."""
     if actual.dtype != expected.dtype:  # PyTorch would compare FP16 with int64 in FP16
         wide = torch.float64 if actual.is_floating_point() else torch.int64
         actual = actual.to(wide)
         expected = expected.to(wide)
     if actual.isnan().any():
-        return Verdict(math.inf, math.inf, mismatch, "the output is NaN", broken="finite")
+        return Comparison(math.inf, math.inf, mismatch, "the output is NaN", broken="finite")
     unequal = torch.atleast_1d(actual.to(expected.device) != expected)
     wrong = int(unequal.count_nonzero())
     share = wrong / max(unequal.numel(), 1)
     if share <= mismatch:
-        return Verdict(share, 0.0, mismatch)
+        return Comparison(share, 0.0, mismatch)
     problem = f"{wrong} of {unequal.numel()} integers are not equal, the first"
     first_sample = int(unequal.reshape(len(unequal), -1).any(1).nonzero()[0])
-    return Verdict(share, math.inf, mismatch, problem, f"in sample {first_sample}", "exact")
+    return Comparison(share, math.inf, mismatch, problem, f"in sample {first_sample}", "exact")
 
 
-def _non_finite(group: "_Group", limit: float) -> Verdict:
+def _non_finite(group: "_Group", limit: float) -> Comparison:
     side = "reference" if group.actual.isfinite().all() else "output"
     first_sample = int((~group.samples.largest.isfinite()).nonzero()[0])
     problem = f"the {side} is NaN or infinite"
-    return Verdict(math.inf, math.inf, limit, problem, f"in sample {first_sample}", "finite")
+    return Comparison(math.inf, math.inf, limit, problem, f"in sample {first_sample}", "finite")
 
 
 def _blocks(x: Tensor, size: int) -> tuple[Tensor, ...]:

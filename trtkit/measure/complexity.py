@@ -10,7 +10,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from nbhelpers.measuring.tensors import tensors_in
+from trtkit.measure.tensors import tensors_in
 
 
 @dataclass(frozen=True, repr=False)

@@ -10,13 +10,13 @@ from typing import Any
 
 import torch
 
-from nbhelpers.measuring.tensors import EIGHT_BITS, main_precision, tensors_in
+from trtkit.measure.tensors import EIGHT_BITS, main_precision, tensors_in
 
 EVIDENCE = ("backend", "precision", "ran", "engines", "cuda_graph")
 
 
 @dataclass(frozen=True, repr=False)
-class Proof:
+class BackendInfo:
     """The back end that ran, with the evidence. Unknown device and precision are None."""
 
     backend: str
@@ -31,7 +31,7 @@ class Proof:
         return self.detail + (", CUDA graph" if self.cuda_graph else "")
 
 
-def what_ran(fn: Callable[..., Any], *inputs: Any) -> Proof:
+def what_ran(fn: Callable[..., Any], *inputs: Any) -> BackendInfo:
     """Say what runs `fn`. A function or a `torch.compile` result needs `inputs`, to be watched.
 
     The result has the `backend`, `device` and `precision`, the number of TensorRT `engines`, the
@@ -79,7 +79,9 @@ def proof_fields(
     return fields | {"proof": "supplied" if claims or unseen else "seen"}
 
 
-def _read_calls(fn: Callable[..., Any], inputs: tuple[Any, ...], calls: Counter[str]) -> Proof:
+def _read_calls(
+    fn: Callable[..., Any], inputs: tuple[Any, ...], calls: Counter[str]
+) -> BackendInfo:
     def count(ending: str) -> int:
         return sum(number for name, number in calls.items() if name.endswith(ending))
 
@@ -97,20 +99,20 @@ def _read_calls(fn: Callable[..., Any], inputs: tuple[Any, ...], calls: Counter[
     ]:
         if engines := count(ending):
             detail = f"{_count(engines, 'TensorRT engine')} called"
-            return Proof(backend, detail, "cuda", precision, engines, cuda_graph=replayed)
+            return BackendInfo(backend, detail, "cuda", precision, engines, cuda_graph=replayed)
     if graphs := count("CompiledFxGraph.__call__"):
         detail = _count(graphs, "Inductor graph")
-        return Proof("torch.compile", detail, device, precision, cuda_graph=replayed)
+        return BackendInfo("torch.compile", detail, device, precision, cuda_graph=replayed)
     if isinstance(fn, torch.nn.Module):
-        return Proof("eager", "PyTorch eager", device, precision, cuda_graph=replayed)
-    return Proof("python", "a Python function", device, precision, cuda_graph=replayed)
+        return BackendInfo("eager", "PyTorch eager", device, precision, cuda_graph=replayed)
+    return BackendInfo("python", "a Python function", device, precision, cuda_graph=replayed)
 
 
 def _count(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
-def _read_graph(module: torch.fx.GraphModule) -> Proof:
+def _read_graph(module: torch.fx.GraphModule) -> BackendInfo:
     """Count the engines in a Torch-TensorRT result, and list what it left to PyTorch."""
     steps = _steps(module)
     engines = steps.count("engine")
@@ -121,8 +123,8 @@ def _read_graph(module: torch.fx.GraphModule) -> Proof:
         listed = ", ".join(names[:6]) + (", ..." if len(names) > 6 else "")
         detail += f"; {_count(len(left), 'operator')} in PyTorch: {listed}"
     if engines:
-        return Proof("torch-tensorrt", detail, "cuda", engines=engines, torch_ops=left)
-    return Proof("eager", detail, torch_ops=left)
+        return BackendInfo("torch-tensorrt", detail, "cuda", engines=engines, torch_ops=left)
+    return BackendInfo("eager", detail, torch_ops=left)
 
 
 def _steps(module: torch.fx.GraphModule) -> list[str]:

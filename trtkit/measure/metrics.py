@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from nbhelpers.errors import BadInput
-from nbhelpers.measuring.rows import Row
+from trtkit.errors import BadInput
+from trtkit.measure.rows import Row
 
 Score = Callable[..., Any]
 Scores = dict[str, Any]  # numbers by name, and any other fields for a row

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from nbhelpers.display.tables import caveat, table
-from nbhelpers.measuring.results import Results
-from nbhelpers.paths import StrPath, write_whole
+from trtkit.measure.results import Results
+from trtkit.measure.tables import caveat, table
+from trtkit.paths import StrPath, atomic_write
 
 COLUMNS = ("median_ms", "p99_ms", "speedup", "saved_ms", "memory_mb", "error", "worst", "ran")
 
@@ -39,7 +39,7 @@ def report(results: Results, path: StrPath, notes: Sequence[str] = (), **where: 
         body = [[_as_text(cell) for cell in line] for line in shown.frame.to_numpy()]
         lines = [f"| {' | '.join(cells)} |" for cells in (head, ["---"] * len(head), *body)]
         parts = [f"# {_as_text(title)}", "\n".join(lines), *map(_as_text, paragraphs)]
-    write_whole(path, ("\n\n".join(parts) + "\n").encode())
+    atomic_write(path, ("\n\n".join(parts) + "\n").encode())
 
 
 def _as_text(value: Any) -> str:

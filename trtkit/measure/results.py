@@ -8,10 +8,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, cast
 
-from nbhelpers import machine as this_machine
-from nbhelpers.errors import BadInput
-from nbhelpers.measuring.rows import COMPARABLE, Row, failed_row, group_of, passed, tied
-from nbhelpers.paths import StrPath, existing_file, write_whole
+from trtkit import machine as this_machine
+from trtkit.errors import BadInput
+from trtkit.measure.rows import COMPARABLE, Row, failed_row, group_of, passed, tied
+from trtkit.paths import StrPath, atomic_write, existing_file
 
 __all__ = ["Results", "Row", "failed_row", "group_of", "passed", "tied"]
 
@@ -61,7 +61,7 @@ class Results:
         model, `via=(model, *its_inputs)` says whose proof to take. `fields` go into the row, but
         for `score` and `mismatch`, which are the trial's.
         """
-        from nbhelpers.measuring.trial import Trial  # here, since it loads PyTorch
+        from trtkit.measure.trial import Trial  # here, since it loads PyTorch
 
         settings = {"mismatch": fields.pop("mismatch", 0.0)}
         if callable(fields.get("score")):
@@ -117,7 +117,7 @@ class Results:
             text = json.dumps(whole, indent=1, allow_nan=False)
         except (TypeError, ValueError) as error:
             raise BadInput(f"{path} was not written: {error}.") from None
-        write_whole(path, f"{text}\n".encode())
+        atomic_write(path, f"{text}\n".encode())
 
     def save_csv(self, path: StrPath) -> None:
         """Write the rows for a spreadsheet."""
@@ -125,7 +125,7 @@ class Results:
         writer = csv.writer(text := io.StringIO())
         writer.writerow(map(_inert, columns))
         writer.writerows([_inert(row.get(column)) for column in columns] for row in self.rows)
-        write_whole(path, text.getvalue().encode())
+        atomic_write(path, text.getvalue().encode())
 
     @classmethod
     def load(cls, path: StrPath) -> "Results":

@@ -8,8 +8,8 @@ from typing import Any
 
 import pandas as pd
 
-from nbhelpers.measuring.results import Results, Row, group_of, passed
-from nbhelpers.paths import recording_to
+from trtkit.measure.results import Results, Row, group_of, passed
+from trtkit.paths import recording_to
 
 # These two classes keep JupyterLab from typesetting a name such as $x$.
 AS_TEXT = "tex2jax_ignore mathjax_ignore"

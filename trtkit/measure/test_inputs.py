@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
-from nbhelpers.measuring.tensors import tensors_in
+from trtkit.measure.tensors import tensors_in
 
 Call = tuple[Any, ...]
 

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from nbhelpers.errors import BadInput
-from nbhelpers.measuring.tensors import tensors_in
-from nbhelpers.progress import progress
+from trtkit.errors import BadInput
+from trtkit.measure.tensors import tensors_in
+from trtkit.progress import progress
 
 WARM_UP_SECONDS = 0.2
 MIN_SAMPLES = 5

@@ -9,16 +9,16 @@ from typing import Any
 
 import torch
 
-from nbhelpers.errors import BadInput, WrongAnswer, brief
-from nbhelpers.measuring import checking, metrics
-from nbhelpers.measuring.agreement import compare
-from nbhelpers.measuring.cases import Call, Case, copied, separate_inputs
-from nbhelpers.measuring.checking import Check
-from nbhelpers.measuring.distance import DEFAULT_TOLERANCE
-from nbhelpers.measuring.proof import proof_fields
-from nbhelpers.measuring.rows import Row
-from nbhelpers.measuring.tensors import DTYPES, tensors_in
-from nbhelpers.measuring.timing import Timing, interleave, measure
+from trtkit.errors import BadInput, WrongAnswer, brief
+from trtkit.measure import checking, metrics
+from trtkit.measure.agreement import compare
+from trtkit.measure.checking import Check
+from trtkit.measure.compare import DEFAULT_TOLERANCE
+from trtkit.measure.introspect import proof_fields
+from trtkit.measure.rows import Row
+from trtkit.measure.tensors import DTYPES, tensors_in
+from trtkit.measure.test_inputs import Call, Case, copied, separate_inputs
+from trtkit.measure.timing import Timing, interleave, measure
 
 
 class Trial:
@@ -77,7 +77,7 @@ class Trial:
             expected = self._expected if known else self._answer(inputs)
             self._cases[lengths] = cases = [Case("the timed input", inputs, expected)]
             if self.reference is not None:
-                cases += checking.second_inputs(cases[0], self._answer, self.input_names)
+                cases += checking.perturb_inputs(cases[0], self._answer, self.input_names)
         return self._cases[lengths] + self.further
 
     def run(

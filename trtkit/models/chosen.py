@@ -11,12 +11,12 @@ import psutil
 import torch
 from torch.utils._pytree import tree_map_only
 
-from nbhelpers.errors import BadInput
-from nbhelpers.measuring.cases import resized
-from nbhelpers.measuring.tensors import tensors_in
-from nbhelpers.runtimes.exporting import calls
-from nbhelpers.runtimes.inputs import Shapes
-from nbhelpers.runtimes.onnx_file import OnnxFile
+from trtkit.errors import BadInput
+from trtkit.measure.test_inputs import resized
+from trtkit.measure.tensors import tensors_in
+from trtkit.export import calls
+from trtkit.export.inputs import Shapes
+from trtkit.export.onnx_file import OnnxFile
 
 MAX_VALUES = 2**31 - 1  # in one input; TensorRT indexes a tensor with 32 bits
 COPIES = 8  # at least this many of a model's or an input's values are held at once
@@ -41,7 +41,7 @@ class Chosen:
 
     def named(self, inputs: Any) -> dict[str, torch.Tensor]:
         if isinstance(self.model, Path):
-            return calls.in_order(inputs, [v.name for v in OnnxFile(self.model).inputs], "It takes")
+            return calls.bind_inputs(inputs, [v.name for v in OnnxFile(self.model).inputs], "It takes")
         return calls.name_inputs(self.model, inputs)
 
     def shapes(self, inputs: Any) -> Shapes:

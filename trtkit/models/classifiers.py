@@ -13,11 +13,11 @@ import torchvision
 from PIL import Image
 from torchvision.models import get_model, get_model_weights, list_models
 
-from nbhelpers import hub
-from nbhelpers.errors import BadInput, Unavailable, brief
-from nbhelpers.paths import StrPath
-from nbhelpers.tensor_files import load_weights
-from nbhelpers.vision.images import photo_crops
+from trtkit import hub
+from trtkit.errors import BadInput, Unavailable, brief
+from trtkit.paths import StrPath
+from trtkit.models.tensor_files import load_weights
+from trtkit.models.images import photo_crops
 
 
 @dataclass(frozen=True, repr=False)

@@ -10,13 +10,13 @@ import timm
 import torch
 import transformers
 
-from nbhelpers import hub
-from nbhelpers.cli.chosen import Chosen, at_batch, random_inputs
-from nbhelpers.errors import BadInput, Unavailable, brief
-from nbhelpers.paths import cache_folder, write_whole
-from nbhelpers.progress import quietly
-from nbhelpers.tensor_files import load_weights
-from nbhelpers.vision.images import photo_crops
+from trtkit import hub
+from trtkit.models.chosen import Chosen, at_batch, random_inputs
+from trtkit.errors import BadInput, Unavailable, brief
+from trtkit.paths import cache_folder, atomic_write
+from trtkit.progress import quietly
+from trtkit.models.tensor_files import load_weights
+from trtkit.models.images import photo_crops
 
 TOKENS = 64
 TEXTS = [
@@ -72,7 +72,7 @@ def from_hub(args: argparse.Namespace, side: int) -> Chosen:
             tokenizer = transformers.AutoTokenizer.from_pretrained(where, trust_remote_code=False)
             text = tokenizer.backend_tokenizer.to_str().encode()
             stored = cache_folder("tokenizers", f"{hashlib.sha256(text).hexdigest()[:16]}.json")
-            chosen.tokenizer = write_whole(stored, text)
+            chosen.tokenizer = atomic_write(stored, text)
             if "token_type_ids" in tokenizer.model_input_names and not (pairs or args.inputs):
                 chosen.source += "; for pairs of texts, give token_type_ids a --range"
     return chosen

@@ -12,12 +12,12 @@ from typing import Any
 import torch
 from timm.data import ImageNetInfo
 
-from nbhelpers.errors import BadInput
-from nbhelpers.loading import in_groups, read_ahead
-from nbhelpers.measuring.accuracy import hits, in_whole_batches
-from nbhelpers.paths import StrPath
-from nbhelpers.progress import progress
-from nbhelpers.vision.images import images_in, load_image
+from trtkit.errors import BadInput
+from trtkit.prefetch import in_groups, read_ahead
+from trtkit.measure.accuracy import hits, in_whole_batches
+from trtkit.paths import StrPath
+from trtkit.progress import progress
+from trtkit.models.images import images_in, load_image
 
 CLASSES = 1000
 KEPT_VALUES = 100_000_000  # a folder this small is decoded once, for every model that it scores

@@ -8,8 +8,8 @@ import numpy as np
 import pillow_heif
 from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 
-from nbhelpers.errors import BadInput
-from nbhelpers.paths import DATA, StrPath, existing_file
+from trtkit.errors import BadInput
+from trtkit.paths import DATA, StrPath, existing_file
 
 pillow_heif.register_heif_opener()
 

@@ -13,26 +13,27 @@ import timm
 import torch
 from torch.utils._pytree import tree_map_only
 
-from nbhelpers.cli import model_flags
-from nbhelpers.cli.bench_flags import BLOCK_SIZES
-from nbhelpers.cli.chosen import Chosen, at_batch, random_inputs, require_room
-from nbhelpers.cli.onnx_models import from_onnx
-from nbhelpers.cli.pt2 import load_program
-from nbhelpers.errors import BadInput, brief
-from nbhelpers.loading import in_groups
-from nbhelpers.measuring.cases import resized
-from nbhelpers.measuring.tensors import tensors_in
-from nbhelpers.paths import existing_file
-from nbhelpers.runtimes.exporting import calls, tracing
-from nbhelpers.runtimes.inputs import follow
-from nbhelpers.runtimes.onnx_file import OnnxFile
-from nbhelpers.runtimes.running.ort_runner import OrtRunner
-from nbhelpers.shipping.contents import Facts, describe_source
-from nbhelpers.tensor_files import load_weights, read_tensors
-from nbhelpers.vision.imagenet import ImageNetFolder
-from nbhelpers.vision.images import images_in, load_image
-from nbhelpers.vision.small import TransformerBlock, small_cnn
-from nbhelpers.vision.zoo import Classifier, load_classifier
+from trtkit.cli import model_flags
+from trtkit.cli.bench_flags import BLOCK_SIZES
+from trtkit.models.chosen import Chosen, at_batch, random_inputs, require_room
+from trtkit.models.onnx_models import from_onnx
+from trtkit.models.pt2 import load_program
+from trtkit.errors import BadInput, brief
+from trtkit.prefetch import in_groups
+from trtkit.measure.test_inputs import resized
+from trtkit.measure.tensors import tensors_in
+from trtkit.paths import existing_file
+from trtkit.export import calls
+from trtkit.export import tracing
+from trtkit.export.inputs import follow
+from trtkit.export.onnx_file import OnnxFile
+from trtkit.runtime.ort_runner import OrtRunner
+from trtkit.deploy.contents import Facts, describe_source
+from trtkit.models.tensor_files import load_weights, read_tensors
+from trtkit.models.imagenet import ImageNetFolder
+from trtkit.models.images import images_in, load_image
+from trtkit.models.toy import TransformerBlock, small_cnn
+from trtkit.models.classifiers import Classifier, load_classifier
 
 CALIBRATION_IMAGES = 128
 
@@ -134,7 +135,7 @@ def _module(args: argparse.Namespace, side: int) -> Chosen:
     if (kind := model_flags.kind(args)) in ("zoo", None):
         return _classifier(args, side)
     if kind == "hub":
-        from nbhelpers.cli.hub_models import from_hub  # Transformers takes seconds to import
+        from trtkit.models.hugging_face import from_hub  # Transformers takes seconds to import
 
         return from_hub(args, side)
     chosen = _program(args, side) if kind == "pt2" else _factory(args, side)

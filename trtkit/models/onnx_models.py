@@ -4,13 +4,13 @@ import argparse
 
 import torch
 
-from nbhelpers.cli import model_flags
-from nbhelpers.cli.chosen import Chosen, random_tensor
-from nbhelpers.errors import BadInput
-from nbhelpers.runtimes.inputs import Shapes, as_ranges
-from nbhelpers.runtimes.onnx_file import OnnxFile
-from nbhelpers.runtimes.plain_onnx import is_placeholder
-from nbhelpers.runtimes.running.runtime import InputSpec
+from trtkit.cli import model_flags
+from trtkit.models.chosen import Chosen, random_tensor
+from trtkit.errors import BadInput
+from trtkit.export.inputs import Shapes, as_ranges
+from trtkit.export.onnx_file import OnnxFile
+from trtkit.export.plain_onnx import is_placeholder
+from trtkit.runtime.engine import InputSpec
 
 
 def from_onnx(args: argparse.Namespace) -> Chosen:
@@ -39,7 +39,7 @@ def from_onnx(args: argparse.Namespace) -> Chosen:
             shape[1:] = stated.get(spec.name) or shape[1:]
             if batch and shape and spec.name in (open_batch or [spec.name]):
                 shape[0] = batch
-            tensors.append(spec.admit(random_tensor(shape, spec.dtype), torch.device("cpu")))
+            tensors.append(spec.validate_input(random_tensor(shape, spec.dtype), torch.device("cpu")))
         return tensors
 
     source = f"{file.path}, {file.precision}"

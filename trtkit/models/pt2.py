@@ -11,8 +11,8 @@ from pathlib import Path
 
 import torch
 
-from nbhelpers.errors import BadInput
-from nbhelpers.progress import quietly
+from trtkit.errors import BadInput
+from trtkit.progress import quietly
 
 FORCE_WEIGHTS_ONLY = "TORCH_FORCE_WEIGHTS_ONLY_LOAD"
 # Compiled libraries, and objects that PyTorch unpickles by other means than torch.load.

@@ -12,8 +12,8 @@ import numpy as np
 import safetensors.torch
 import torch
 
-from nbhelpers.errors import BadInput, brief
-from nbhelpers.paths import StrPath, existing_file
+from trtkit.errors import BadInput, brief
+from trtkit.paths import StrPath, existing_file
 
 WRAPPERS = ("module", "_orig_mod")  # what DataParallel and torch.compile add to a weight's name
 # Where training loops put the weights. These win over other copies, such as an EMA or a teacher.
@@ -85,8 +85,8 @@ def load_weights(model: torch.nn.Module, path: StrPath) -> str:
         if key in state and state[key].shape != wanted[key].shape:
             shapes = f"{tuple(state[key].shape)}, and the model's is {tuple(wanted[key].shape)}"
             last = key in list(wanted)[-2:]
-            cure = f"Give --num-classes {len(state[key])}" if last else "Name the right model"
-            raise BadInput(f"In {path}, {key} has shape {shapes}. {cure}.")
+            hint = f"Give --num-classes {len(state[key])}" if last else "Name the right model"
+            raise BadInput(f"In {path}, {key} has shape {shapes}. {hint}.")
     missing, extra = model.load_state_dict(state, strict=False)
     if missing or extra:
         raise BadInput(

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from nbhelpers.errors import BadInput
+from trtkit.errors import BadInput
 
 WIDTHS = (64, 128, 256)
 

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nbhelpers.tuning.graph import Graph, Step, arguments, aten, is_fixed, shape
+from trtkit.rewrites.graph import Graph, Step, arguments, aten, is_fixed, shape
 
 _ATTENTION = aten.scaled_dot_product_attention.default
 

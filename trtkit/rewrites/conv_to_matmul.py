@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from nbhelpers.speech.banded_conv import BandedConv
-from nbhelpers.tuning.graph import Graph, Step, arguments, aten, is_fixed, shape
-from nbhelpers.vision.rewrites.convs import is_plain
+from trtkit.rewrites.graph import Graph, Step, arguments, aten, is_fixed, shape
+from trtkit.rewrites.layers.banded_conv import BandedConv
+from trtkit.rewrites.layers.convs import is_plain
 
 PIECE = 64  # frames
 SMALL_MAP = 256  # pixels; a channel's matrix has the square of this many weights

@@ -9,12 +9,12 @@ import torch
 from torch import fx, nn
 from torch.export.graph_signature import OutputKind
 
-from nbhelpers.progress import quietly
-from nbhelpers.runtimes.exporting.calls import Inputs
-from nbhelpers.runtimes.exporting.eight_bits import is_quantizer
-from nbhelpers.runtimes.exporting.tracing import Trace
-from nbhelpers.runtimes.inputs import Shapes
-from nbhelpers.vision.rewrites.convs import conv_with
+from trtkit.export.calls import Inputs
+from trtkit.export.inputs import Shapes
+from trtkit.export.quantization import is_quantizer
+from trtkit.export.tracing import Trace
+from trtkit.progress import quietly
+from trtkit.rewrites.layers.convs import conv_with
 
 aten = torch.ops.aten
 Rule = Callable[["Graph", Any], bool]

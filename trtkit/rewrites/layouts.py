@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from nbhelpers.tuning.graph import Graph, Step, arguments, aten, is_fixed, is_image_batch, shape
-from nbhelpers.vision.rewrites.convs import conv_with, is_plain
-from nbhelpers.vision.rewrites.shortcuts import MergedConvs
-from nbhelpers.vision.rewrites.splits import CHANNEL_PARTS
-from nbhelpers.vision.rewrites.stems import PooledStem, SideBySideConv, SpaceToDepthConv
+from trtkit.rewrites.graph import Graph, Step, arguments, aten, is_fixed, is_image_batch, shape
+from trtkit.rewrites.layers.convs import conv_with, is_plain
+from trtkit.rewrites.layers.shortcuts import MergedConvs
+from trtkit.rewrites.layers.splits import CHANNEL_PARTS
+from trtkit.rewrites.layers.stems import PooledStem, SideBySideConv, SpaceToDepthConv
 
 GROUP_WIDTH = 32  # channels; narrower groups miss the tensor cores, and wider ones waste them
 FEW_PIXELS = 1024  # in a whole batch: too few jobs to fill a GPU

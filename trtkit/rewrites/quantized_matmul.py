@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
-from nbhelpers.runtimes.exporting.eight_bits import is_quantizer
-from nbhelpers.tuning.graph import arguments
+from trtkit.export.quantization import is_quantizer
+from trtkit.rewrites.graph import arguments
 
 
 class EightBitLinear(nn.Module):

@@ -10,13 +10,16 @@ from typing import Any
 import torch
 from torch import fx
 
-from nbhelpers.errors import BadInput, NbhelpersError
-from nbhelpers.runtimes.advice import explain
-from nbhelpers.runtimes.exporting.calls import Inputs
-from nbhelpers.runtimes.inputs import Shapes
-from nbhelpers.tuning import attention, gates, layouts, products, unread
-from nbhelpers.tuning.graph import Graph, Rule
-from nbhelpers.vision.rewrites.splits import SplitChannels, SplitRows, SplitTaps
+from trtkit.error_hints import explain
+from trtkit.errors import BadInput, NbhelpersError
+from trtkit.export.calls import Inputs
+from trtkit.export.inputs import Shapes
+from trtkit.rewrites import attention, layouts
+from trtkit.rewrites import conv_to_matmul as products
+from trtkit.rewrites import slice_pushdown as unread
+from trtkit.rewrites import squeeze_excite as gates
+from trtkit.rewrites.graph import Graph, Rule
+from trtkit.rewrites.layers.splits import SplitChannels, SplitRows, SplitTaps
 
 # In the order in which they are applied.
 RULES: dict[str, Rule] = {
@@ -61,7 +64,7 @@ def rewrite(
 
     def checked(names: Sequence[str]) -> torch.nn.Module:
         module, _ = apply_rules(graph, names)
-        graph.trace.require_same(module)
+        graph.trace.assert_equivalent(module)
         return module
 
     with suppress(Exception):  # then find the rules at fault, one at a time

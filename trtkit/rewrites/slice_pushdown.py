@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from nbhelpers.runtimes.exporting.eight_bits import is_quantizer
-from nbhelpers.tuning.graph import Graph, arguments, aten, shape
+from trtkit.export.quantization import is_quantizer
+from trtkit.rewrites.graph import Graph, arguments, aten, shape
 
 Axes = dict[int, int]  # which axis of each argument, by position, becomes the one that is cut
 _HEAVY = (aten.linear.default, aten.matmul.default, aten.scaled_dot_product_attention.default)

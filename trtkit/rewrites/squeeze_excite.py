@@ -5,7 +5,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from nbhelpers.tuning.graph import Graph, Step, arguments, aten, is_fixed, is_image_batch, shape
+from trtkit.rewrites.graph import Graph, Step, arguments, aten, is_fixed, is_image_batch, shape
 
 POOLED = 1024  # pixels; a pool walks them one by one, so a product is faster on more
 STRIP = 4096  # pixels in one product; more would be too few jobs, and shares too small for FP16

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 import torch._inductor.config
 
-from nbhelpers.errors import BadInput
-from nbhelpers.measuring.tensors import DTYPES, main_precision
-from nbhelpers.measuring.timing import interleave
-from nbhelpers.progress import quietly
-from nbhelpers.runtimes.running.cuda_graph import CudaGraph, Lanes, in_graph
+from trtkit.errors import BadInput
+from trtkit.measure.tensors import DTYPES, main_precision
+from trtkit.measure.timing import interleave
+from trtkit.progress import quietly
+from trtkit.runtime.cuda_graph import CudaGraph, Lanes, in_graph
 
 
 def cast(

@@ -10,19 +10,18 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from nbhelpers import machine
-from nbhelpers.errors import BadInput, BuildFailed, Unavailable
-from nbhelpers.measuring.tensors import EIGHT_BITS
-from nbhelpers.paths import StrPath
-from nbhelpers.progress import progress
-from nbhelpers.runtimes import libraries
-from nbhelpers.runtimes.advice import cure
-from nbhelpers.runtimes.building import cache
-from nbhelpers.runtimes.building import workarounds as trt_workarounds
-from nbhelpers.runtimes.building.plan import Plan
-from nbhelpers.runtimes.inputs import Shapes, as_ranges, check_against
-from nbhelpers.runtimes.onnx_file import OnnxFile
-from nbhelpers.runtimes.running.runtime import strip_source_lines, take_logged, workarounds_enabled
+from trtkit import machine
+from trtkit.error_hints import hint
+from trtkit.errors import BadInput, BuildFailed, Unavailable
+from trtkit.export.inputs import Shapes, as_ranges, check_against
+from trtkit.export.onnx_file import OnnxFile
+from trtkit.measure.tensors import EIGHT_BITS
+from trtkit.paths import StrPath
+from trtkit.progress import progress
+from trtkit.runtime import cache, libraries
+from trtkit.runtime import workarounds as trt_workarounds
+from trtkit.runtime.engine import strip_source_lines, take_logged, workarounds_enabled
+from trtkit.runtime.plan import Plan
 
 OR_UPGRADE = "or install tensorrt-rtx 1.7 (Torch-TensorRT 2.11 then no longer loads, and 1.7 refuses an H100)"
 
@@ -137,8 +136,8 @@ def _failure(model: OnnxFile, step: str, details: str) -> str:
     start = f"{libraries.edition()} could not {step} {model.path.name}"
     for node in model.model.graph.node:  # TensorRT-RTX's own account of these names no node
         if libraries.is_rtx() and node.op_type in ("NonMaxSuppression", "NonZero"):
-            return f"{start}: node {node.name!r} ({node.op_type}).{cure(node.op_type)}"
-    advice = cure(details) or (cure("float64") if model.precision == "fp64" else "")
+            return f"{start}: node {node.name!r} ({node.op_type}).{hint(node.op_type)}"
+    advice = hint(details) or (hint("float64") if model.precision == "fp64" else "")
     if not advice and (sized := [v.name for v in model.inputs if model.sets_a_shape(v.name)]):
         advice = f" The values of {sized} set a shape. Make them constants, or resize afterwards."
     if step == "build" and model.precision in EIGHT_BITS:

@@ -13,9 +13,9 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from nbhelpers.errors import BadInput
-from nbhelpers.paths import cache_entries, cache_folder
-from nbhelpers.runtimes.building.plan import Plan, metadata_path, read_metadata
+from trtkit.errors import BadInput
+from trtkit.paths import cache_entries, cache_folder
+from trtkit.runtime.plan import Plan, metadata_path, read_metadata
 
 MAX_GB = 10  # NBHELPERS_CACHE_GB sets another cap
 # What a plan depends on, and how a change in it is reported.

@@ -4,12 +4,12 @@ from functools import cache
 
 import torch
 
-from nbhelpers import machine
-from nbhelpers.errors import BuildFailed, NbhelpersError
-from nbhelpers.measuring.agreement import compare
-from nbhelpers.runtimes import libraries
-from nbhelpers.runtimes.building.build import new_network
-from nbhelpers.runtimes.running.trt_runner import TrtRunner
+from trtkit import machine
+from trtkit.errors import BuildFailed, NbhelpersError
+from trtkit.measure.agreement import compare
+from trtkit.runtime import libraries
+from trtkit.runtime.builder import new_network
+from trtkit.runtime.trt_runner import TrtRunner
 
 
 @cache

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from nbhelpers.measuring.proof import Proof, what_ran
-from nbhelpers.progress import quietly
-from nbhelpers.runtimes.running import runtime
+from trtkit.measure.introspect import BackendInfo, what_ran
+from trtkit.progress import quietly
+from trtkit.runtime import engine as runtime
 
 
 class CudaGraph(runtime.CudaGraph):
@@ -18,7 +18,7 @@ class CudaGraph(runtime.CudaGraph):
     whatever their values. Calls must have the examples' shapes, and return new tensors.
     """
 
-    def what_ran(self, *inputs: Any) -> Proof:
+    def what_ran(self, *inputs: Any) -> BackendInfo:
         """Say what the captured function runs."""
         return replace(what_ran(self._fn, *self._inputs), cuda_graph=True)
 
@@ -32,7 +32,7 @@ class Lanes:
     def __call__(self, *inputs: torch.Tensor) -> Any:
         return self._run(*inputs)
 
-    def what_ran(self, *inputs: torch.Tensor) -> Proof:
+    def what_ran(self, *inputs: torch.Tensor) -> BackendInfo:
         proof = what_ran(self._model, *(x.chunk(self._count)[0] for x in inputs))
         return replace(proof, detail=f"{proof.detail}, on {self._count} streams")
 

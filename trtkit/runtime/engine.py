@@ -19,8 +19,8 @@ from typing import Any
 
 import torch
 
-if __name__.startswith("nbhelpers."):
-    from nbhelpers.errors import BadInput, Unavailable
+if __name__.startswith("trtkit."):
+    from trtkit.errors import BadInput, Unavailable
 else:  # a saved folder raises Python's own errors
     BadInput = type("BadInput", (TypeError, ValueError), {})  # type: ignore[misc, assignment]
     Unavailable = RuntimeError  # type: ignore[misc, assignment]
@@ -68,7 +68,7 @@ class InputSpec:
         dtype = getattr(torch, stored["dtype"])
         return cls(stored["name"], dtype, low, high, axes=axes, multiple_of=steps)
 
-    def admit(self, value: Any, device: torch.device) -> torch.Tensor:
+    def validate_input(self, value: Any, device: torch.device) -> torch.Tensor:
         """Return `value` as a contiguous tensor of this type on `device`, or say why it is not."""
         if not isinstance(value, torch.Tensor):
             if getattr(getattr(value, "dtype", None), "kind", "O") not in "biuf":
@@ -129,7 +129,7 @@ def _is_integer(dtype: torch.dtype) -> bool:
 def admit_all(
     specs: Sequence[InputSpec], args: Sequence[Any], kwargs: Mapping[str, Any], device: torch.device
 ) -> list[torch.Tensor]:
-    """Match arguments to inputs by position or name, and admit each."""
+    """Match arguments to inputs by position or name, and validate_input each."""
     if kwargs or len(args) != len(specs):
         rest = [spec.name for spec in specs[len(args) :]]
         if len(args) > len(specs) or set(rest) != set(kwargs):
@@ -138,7 +138,7 @@ def admit_all(
                 f"{len(args)} by position and {list(kwargs)} by name."
             )
         args = [*args, *(kwargs[name] for name in rest)]
-    tensors = [spec.admit(value, device) for spec, value in zip(specs, args, strict=True)]
+    tensors = [spec.validate_input(value, device) for spec, value in zip(specs, args, strict=True)]
     if len(specs) == 1:
         return tensors
     shared: dict[str, tuple[int, str]] = {}
@@ -419,7 +419,7 @@ def kernels_may_overlap(trt: Any, precision: str | None) -> bool:
 
 
 class EngineRunner:
-    """A plan, called like a model. `cure` says what to do if this machine cannot load it."""
+    """A plan, called like a model. `hint` says what to do if this machine cannot load it."""
 
     max_graphs = MAX_GRAPHS
 
@@ -429,7 +429,7 @@ class EngineRunner:
         plan: bytes,
         precision: str | None,
         kernel_folder: Path,
-        cure: str,
+        hint: str,
         cuda_graph: bool = False,
         specialize: bool = True,
     ) -> None:
@@ -438,7 +438,7 @@ class EngineRunner:
         self.engine = trt.Runtime(logger(trt)).deserialize_cuda_engine(plan)
         if self.engine is None:
             library = f"{trt.__name__} {trt.__version__} on {torch.cuda.get_device_name()}"
-            raise Unavailable(f"{library} could not load this plan: {last_errors()} {cure}")
+            raise Unavailable(f"{library} could not load this plan: {last_errors()} {hint}")
         self.trt, self.precision, self.warnings = trt, precision, list[str]()
         self.plan_hash, self.kernel_folder = hashlib.sha256(plan).digest(), kernel_folder
         self.device = torch.device("cuda", torch.cuda.current_device())

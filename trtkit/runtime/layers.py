@@ -9,10 +9,10 @@ from typing import Any
 import pandas as pd
 import torch
 
-from nbhelpers.measuring.timing import measure
-from nbhelpers.runtimes import libraries
-from nbhelpers.runtimes.running.runtime import admit_all
-from nbhelpers.runtimes.running.trt_runner import TrtRunner
+from trtkit.measure.timing import measure
+from trtkit.runtime import libraries
+from trtkit.runtime.engine import admit_all
+from trtkit.runtime.trt_runner import TrtRunner
 
 
 def layer_table(runner: TrtRunner, *inputs: Any) -> pd.DataFrame:

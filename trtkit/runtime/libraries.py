@@ -19,12 +19,12 @@ from typing import Any
 
 from packaging.version import Version
 
-from nbhelpers import machine
-from nbhelpers.errors import BuildFailed, Unavailable, brief
-from nbhelpers.paths import cache_folder, write_whole
-from nbhelpers.progress import quietly
-from nbhelpers.runtimes.running import runtime
-from nbhelpers.runtimes.running.runtime import last_errors as last_errors
+from trtkit import machine
+from trtkit.errors import BuildFailed, Unavailable, brief
+from trtkit.paths import atomic_write, cache_folder
+from trtkit.progress import quietly
+from trtkit.runtime import engine as runtime
+from trtkit.runtime.engine import last_errors as last_errors
 
 _BUILDING = threading.Lock()
 
@@ -125,7 +125,7 @@ def build_serialized(builder: Any, network: Any, config: Any) -> bytes | None:
             timings = _attach_timing_cache(config, path.read_bytes() if path.exists() else b"")
             plan = builder.build_serialized_network(network, config)
             with suppress(OSError):  # a cache may be read-only
-                write_whole(path, bytes(timings.serialize()))
+                atomic_write(path, bytes(timings.serialize()))
     return None if plan is None else bytes(plan)
 
 

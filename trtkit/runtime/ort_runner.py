@@ -7,16 +7,16 @@ from typing import Any
 import onnxruntime
 import torch
 
-from nbhelpers import machine
-from nbhelpers.errors import BadInput, BuildFailed, Unavailable
-from nbhelpers.measuring.proof import Proof
-from nbhelpers.measuring.tensors import EIGHT_BITS
-from nbhelpers.paths import StrPath
-from nbhelpers.runtimes import libraries
-from nbhelpers.runtimes.advice import cure, explain
-from nbhelpers.runtimes.onnx_file import OnnxFile
-from nbhelpers.runtimes.running.ort_session import bound, open_session
-from nbhelpers.runtimes.running.runtime import MAX_GRAPHS, admit_all
+from trtkit import machine
+from trtkit.error_hints import explain, hint
+from trtkit.errors import BadInput, BuildFailed, Unavailable
+from trtkit.export.onnx_file import OnnxFile
+from trtkit.measure.introspect import BackendInfo
+from trtkit.measure.tensors import EIGHT_BITS
+from trtkit.paths import StrPath
+from trtkit.runtime import libraries
+from trtkit.runtime.engine import MAX_GRAPHS, admit_all
+from trtkit.runtime.ort_session import bound, open_session
 
 GRAPH = {"enable_cuda_graph": "1"}
 PROVIDERS = {
@@ -74,13 +74,13 @@ class OrtRunner:
         outputs = (self._graphs.get(key) or bound(self.session, tensors))(*tensors)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
-    def what_ran(self, *inputs: Any) -> Proof:
+    def what_ran(self, *inputs: Any) -> BackendInfo:
         """Name the provider that runs the model."""
         provider = self.session.get_providers()[0]
         if self.device.type == "cpu" and self.precision == "fp16":
             provider += ", which computes in FP32 what it is given in FP16"
         place = self.device.type, self.precision
-        return Proof("onnxruntime", provider, *place, cuda_graph=self.cuda_graph)
+        return BackendInfo("onnxruntime", provider, *place, cuda_graph=self.cuda_graph)
 
 
 def _open(model: OnnxFile, provider: str, settings: dict[str, str]) -> tuple[Any, dict[str, Any]]:
@@ -106,7 +106,7 @@ def _open(model: OnnxFile, provider: str, settings: dict[str, str]) -> tuple[Any
         with contextlib.redirect_stdout(io.StringIO()) as complaints:
             session = open_session(model.path, dict.fromkeys(wanted, settings | card), level)
     except Exception as error:  # ONNX Runtime's errors share no base class
-        wide = cure("float64") if model.precision == "fp64" else ""
+        wide = hint("float64") if model.precision == "fp64" else ""
         raise BuildFailed(
             f"ONNX Runtime cannot load {model.path.name}. {explain(error)}{wide}"
         ) from error

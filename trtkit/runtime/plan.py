@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from nbhelpers.errors import BadInput
-from nbhelpers.paths import StrPath, existing_file, write_whole
-from nbhelpers.runtimes import libraries
+from trtkit.errors import BadInput
+from trtkit.paths import StrPath, atomic_write, existing_file
+from trtkit.runtime import libraries
 
 SCHEMA = 1
 REBUILD = "Rebuild it on this machine with build_engine(onnx_path).save(path)."
@@ -30,8 +30,8 @@ class Plan:
         require_own_metadata(path)
         contents = {"bytes": len(self.data), "sha256": hashlib.sha256(self.data).hexdigest()}
         text = json.dumps({**self.metadata, "schema": SCHEMA, **contents}, indent=1)
-        write_whole(path, self.data)
-        write_whole(metadata_path(path), text.encode())
+        atomic_write(path, self.data)
+        atomic_write(metadata_path(path), text.encode())
         return path
 
     @classmethod

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from nbhelpers.errors import BadInput, Unavailable
-from nbhelpers.measuring.proof import Proof
-from nbhelpers.paths import StrPath, cache_folder
-from nbhelpers.runtimes import libraries
-from nbhelpers.runtimes.building.plan import REBUILD, Plan
-from nbhelpers.runtimes.running.runtime import EngineRunner, admit_all, signature
+from trtkit.errors import BadInput, Unavailable
+from trtkit.measure.introspect import BackendInfo
+from trtkit.paths import StrPath, cache_folder
+from trtkit.runtime import libraries
+from trtkit.runtime.engine import EngineRunner, admit_all, signature
+from trtkit.runtime.plan import REBUILD, Plan
 
 
 class TrtRunner(EngineRunner):
@@ -34,19 +34,21 @@ class TrtRunner(EngineRunner):
         plan = _plan(plan_or_path)
         libraries.require_gpu("Running an engine")
         trt, kernels = libraries.import_tensorrt(), cache_folder("engines")
-        cure = f"It was built for {plan.metadata.get('gpu') or 'an unknown GPU'}. {REBUILD}"
+        hint = f"It was built for {plan.metadata.get('gpu') or 'an unknown GPU'}. {REBUILD}"
         try:
-            super().__init__(trt, plan.data, plan.precision, kernels, cure, cuda_graph, specialize)
+            super().__init__(trt, plan.data, plan.precision, kernels, hint, cuda_graph, specialize)
         except Unavailable as error:  # the machine is sound, and the plan is for another
             raise BadInput(str(error)) from None
         self.warnings += plan.metadata.get("warnings", ())
 
-    def what_ran(self, *inputs: Any) -> Proof:
+    def what_ran(self, *inputs: Any) -> BackendInfo:
         """Say what runs, and whether these inputs replay a CUDA graph."""
         tensors = admit_all(self.inputs, inputs, {}, self.device) if inputs else []
         replayed = signature(tensors) in self._graphs if inputs else self.cuda_graph
         detail = f"1 TensorRT engine of {self.engine.num_layers} layers"
-        return Proof("tensorrt", detail, "cuda", self.precision, engines=1, cuda_graph=replayed)
+        return BackendInfo(
+            "tensorrt", detail, "cuda", self.precision, engines=1, cuda_graph=replayed
+        )
 
 
 def _plan(source: Plan | StrPath | bytes) -> Plan:

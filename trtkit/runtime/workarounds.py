@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from nbhelpers.errors import BadInput, BuildFailed
-from nbhelpers.runtimes import libraries, plain_onnx
-from nbhelpers.runtimes.onnx_file import OnnxFile
-from nbhelpers.runtimes.running.runtime import workarounds_enabled
+from trtkit.errors import BadInput, BuildFailed
+from trtkit.export import plain_onnx
+from trtkit.export.onnx_file import OnnxFile
+from trtkit.runtime import libraries
+from trtkit.runtime.engine import workarounds_enabled
 
 REVISION = 2  # part of the engine cache's key: raise it with any change here
 

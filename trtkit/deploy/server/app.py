@@ -70,7 +70,7 @@ class SavedModel:
         with explained("run.py fails"), redirect_stdout(sys.stderr):
             self.script = runpy.run_path(f"{folder}/run.py", run_name="__main__" if old else None)
         with explained("check.py cannot be read"):
-            self.judge = torch.allclose if old else runpy.run_path(f"{folder}/check.py")["judge"]
+            self.judge = torch.allclose if old else runpy.run_path(f"{folder}/check.py")["compare_tensors"]
         self.model, self.examples = self.script["model"], [example, *example.get("others", ())]
         self.inputs = {spec["name"]: spec for spec in self.facts["inputs"]}
         self.outputs = [spec["name"] for spec in self.facts["outputs"]]

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from nbhelpers.vision.rewrites.convs import conv_with
+from trtkit.rewrites.layers.convs import conv_with
 
 
 class MergedConvs(nn.Module):

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from nbhelpers.vision.rewrites.convs import conv_with
+from trtkit.rewrites.layers.convs import conv_with
 
 CHANNEL_PARTS = 4
 

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
-from nbhelpers.errors import BadInput
-from nbhelpers.vision.rewrites.convs import conv_with
+from trtkit.errors import BadInput
+from trtkit.rewrites.layers.convs import conv_with
 
 
 class SpaceToDepthConv(nn.Module):

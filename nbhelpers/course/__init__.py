@@ -1,0 +1,1 @@
+"""Running the course: the commands doctor, fetch, init, record and stale."""

@@ -1,0 +1,1 @@
+"""The exercises, and the checker that explains a wrong answer."""
