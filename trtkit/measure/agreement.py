@@ -4,12 +4,12 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from numbers import Number
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
 
-from trtkit.errors import BadInput, WrongAnswer
+from trtkit.errors import BadInput
 from trtkit.measure.compare import Comparison, compare_tensors
 from trtkit.measure.tensors import tensors_in
 
@@ -17,19 +17,9 @@ COMPARED = (torch.Tensor, str, bytes)  # the outputs that an engine or a pipelin
 MAX_DEPTH = 20  # of objects inside objects, which may hold themselves
 
 
-class Agreement(Comparison):
-    """The verdict on the worst of several outputs. True if they all agree."""
-
-    def require(self) -> Self:
-        """Raise WrongAnswer unless the outputs agree."""
-        if not self:
-            raise WrongAnswer(repr(self))
-        return self
-
-
 def compare(
     actual: Any, expected: Any, tolerance: float | None = None, *, mismatch: float = 0.0
-) -> Agreement:
+) -> Comparison:
     """Check an output against its reference. The result is true if they agree.
 
     Both may be tensors, arrays, numbers or texts, in any tuples, lists and dicts. Each sample may
@@ -49,7 +39,7 @@ def compare(
     parts = []
     for path, verdict in _walk(actual, expected, "", tolerance, mismatch):
         where = f"{verdict.where} {'of' if verdict.where else 'in'} output {path}".strip()
-        parts.append(Agreement(**vars(replace(verdict, where=where) if path else verdict)))
+        parts.append(replace(verdict, where=where) if path else verdict)
     worst = max(parts, key=lambda part: part.severity)
     largest = max(part.max_abs_error for part in parts)
     return replace(worst, max_abs_error=largest, tiny=any(part.tiny for part in parts))

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from trtkit.errors import BadInput, brief
-from trtkit.measure.agreement import Agreement, compare
+from trtkit.measure.agreement import compare
+from trtkit.measure.compare import Comparison
 from trtkit.measure.tensors import tensors_in
 from trtkit.measure.test_inputs import Call, Case, copied, like, other_inputs, separate_inputs
 
@@ -60,7 +61,7 @@ class Check:
     mismatch: float
     first: Case
     first_output: Any
-    found: list[tuple[Agreement, Case]] = field(default_factory=list)
+    found: list[tuple[Comparison, Case]] = field(default_factory=list)
     names: list[str] = field(default_factory=list)
     excused: list[str] = field(default_factory=list)  # passed, but not by being close everywhere
     stale: str | None = None
@@ -80,7 +81,7 @@ class Check:
         except Exception as error:  # any back end may raise anything
             # An engine may refuse, by name, a made-up value outside the range that it was given.
             if not (case.varied and isinstance(error, BadInput)):
-                failed = Agreement(math.inf, math.inf, 0, brief(error), broken="form")
+                failed = Comparison(math.inf, math.inf, 0, brief(error), broken="form")
                 self.found.append((failed, case))
             return
         self.names.append(case.name)
@@ -115,7 +116,7 @@ class Check:
         self.excused += dict.fromkeys(name for _, name in differing if name not in beyond)
 
     @property
-    def worst(self) -> tuple[Agreement, Case]:
+    def worst(self) -> tuple[Comparison, Case]:
         """The largest error that counts against it, or else the largest of all."""
         failed = [pair for pair in self.found if not pair[0] and pair[1].name not in self.excused]
         return max(failed or self.found, key=lambda pair: pair[0].severity)
@@ -139,10 +140,10 @@ class Check:
         self.found.append((agreement := self._compare(output, case.expected), case))
         return bool(agreement)
 
-    def _compare(self, output: Any, expected: Any) -> Agreement:
+    def _compare(self, output: Any, expected: Any) -> Comparison:
         return compare(output, expected, self.tolerance, mismatch=self.mismatch)
 
-    def _outside_padding(self, case: Case, output: Any) -> Agreement | None:
+    def _outside_padding(self, case: Case, output: Any) -> Comparison | None:
         """Two right models may differ at padded positions. So an output that followed the change
         need agree only on the first half of one of its axes, where there is no padding."""
         agreed = []

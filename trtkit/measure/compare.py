@@ -1,7 +1,7 @@
 """The check: the rules by which one tensor agrees with its reference.
 
-Sizes are RMS values, and one rounding step of the output's type is free. This file needs only
-PyTorch, so saved folders carry a copy of it, as check.py.
+Sizes are RMS values, and one rounding step of the output's type is free.
+Saved folders carry a copy.
 """
 
 import math
@@ -13,6 +13,8 @@ from typing import Literal, NamedTuple, Self
 
 import torch
 from torch import Tensor
+
+from ..errors import WrongAnswer
 
 # FP32 leaves room for TF32, which GPUs use by default and which rounds as FP16 does.
 TOLERANCES = {torch.float16: 3e-2, torch.bfloat16: 1e-1}
@@ -67,6 +69,19 @@ class Comparison:
     def __bool__(self) -> bool:
         return self.broken is None
 
+    def require(self) -> Self:
+        """Insist that the outputs agree.
+
+        Returns:
+            This outcome, so that a notebook shows it.
+
+        Raises:
+            WrongAnswer: If they do not.
+        """
+        if not self:
+            raise WrongAnswer(repr(self))
+        return self
+
     @property
     def severity(self) -> tuple[bool, float, float]:
         """A key that sorts the worst last. Errors that pass are set against their own limits."""
@@ -91,7 +106,14 @@ class Comparison:
 
 
 def limit_for(dtype: torch.dtype) -> float:
-    """Return the relative error that a sample of this type may have by default."""
+    """Return the relative error that a sample may have by default.
+
+    Args:
+        dtype: The type of the output under test.
+
+    Returns:
+        3% for FP16, 10% for BF16, and 1% for any other type.
+    """
     return TOLERANCES.get(dtype, DEFAULT_TOLERANCE)
 
 

@@ -10,10 +10,8 @@ from typing import Any, cast
 
 from trtkit import machine as this_machine
 from trtkit.errors import BadInput
-from trtkit.measure.rows import COMPARABLE, Row, failed_row, group_of, passed, tied
+from trtkit.measure.rows import COMPARABLE, Row, group_of, passed
 from trtkit.paths import StrPath, atomic_write, existing_file
-
-__all__ = ["Results", "Row", "failed_row", "group_of", "passed", "tied"]
 
 SCHEMA = 1
 REQUIRED = ("label", "model", "backend", "precision", "batch", "median_ms")

@@ -8,7 +8,8 @@ from typing import Any
 
 import pandas as pd
 
-from trtkit.measure.results import Results, Row, group_of, passed
+from trtkit.measure.results import Results
+from trtkit.measure.rows import Row, group_of, passed
 from trtkit.paths import recording_to
 
 # These two classes keep JupyterLab from typesetting a name such as $x$.
