@@ -13,7 +13,7 @@ from nbhelpers import NbhelpersError, OrtRunner, TrtRunner, build_engine, compar
 from trtkit.export.fp16 import onnx_to_fp16
 from trtkit.export.onnx_int8 import quantize_int8
 from trtkit.measure.memory import gpu_memory_mb, release_unused
-from trtkit.runtime.engine import MAX_GRAPHS
+from trtkit.runtime.cuda_graph import MAX_GRAPHS
 from trtkit.runtime.layers import describe_layer, layer_table
 from trtkit.runtime.ort_runner import PROVIDERS, has_provider
 

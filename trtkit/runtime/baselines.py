@@ -13,7 +13,8 @@ from trtkit.errors import BadInput
 from trtkit.measure.tensors import DTYPES, main_precision
 from trtkit.measure.timing import interleave
 from trtkit.progress import quietly
-from trtkit.runtime.cuda_graph import CudaGraph, Lanes, in_graph
+from trtkit.runtime.cuda_graph import CudaGraph, Run
+from trtkit.runtime.multi_stream import MultiStream
 
 
 def cast(
@@ -103,6 +104,35 @@ def _retarget(module: Any, types: dict[torch.dtype, torch.dtype], device: str | 
     module.recompile()
 
 
+def in_graph(fn: Run, *examples: torch.Tensor) -> Run:
+    """Capture a function in a CUDA graph, if it can be.
+
+    Args:
+        fn: A function of GPU tensors.
+        *examples: Inputs of the shapes that it will be called with.
+
+    Returns:
+        A `CudaGraph`; or `fn` itself if it waits for the GPU, as a data-dependent branch must.
+    """
+    if _waits_for_the_gpu(fn, examples):
+        return fn
+    return CudaGraph(fn, *examples)
+
+
+def _waits_for_the_gpu(fn: Run, examples: tuple[torch.Tensor, ...]) -> bool:
+    with torch.no_grad(), quietly():
+        fn(*(x.clone() for x in examples))  # compiling may wait, and happens only once
+        previous_mode = torch.cuda.get_sync_debug_mode()
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            fn(*(x.clone() for x in examples))
+        except RuntimeError:
+            return True
+        finally:
+            torch.cuda.set_sync_debug_mode(previous_mode)
+    return False
+
+
 def best_torch_compile(
     model: torch.nn.Module, *examples: torch.Tensor, lanes: int = 1
 ) -> Callable[..., Any]:
@@ -112,7 +142,7 @@ def best_torch_compile(
     """
     compiled: Any = torch.compile(model, dynamic=False)
     if lanes > 1:
-        compiled = Lanes(compiled, [compiled] * lanes)
+        compiled = MultiStream(compiled, [compiled] * lanes)
     # Past its recompile limit torch.compile goes back to eager in silence; a sweep would reach it.
     with (
         quietly(),

@@ -20,8 +20,9 @@ from trtkit.paths import StrPath
 from trtkit.progress import progress
 from trtkit.runtime import cache, libraries
 from trtkit.runtime import workarounds as trt_workarounds
-from trtkit.runtime.engine import strip_source_lines, take_logged, workarounds_enabled
+from trtkit.runtime.known_bugs import workarounds_enabled
 from trtkit.runtime.plan import Plan
+from trtkit.runtime.trt_log import strip_source_lines, take_logged
 
 OR_UPGRADE = "or install tensorrt-rtx 1.7 (Torch-TensorRT 2.11 then no longer loads, and 1.7 refuses an H100)"
 

@@ -11,7 +11,7 @@ import torch
 
 from trtkit.measure.timing import measure
 from trtkit.runtime import libraries
-from trtkit.runtime.engine import admit_all
+from trtkit.runtime.input_spec import validate_inputs
 from trtkit.runtime.trt_runner import TrtRunner
 
 
@@ -28,7 +28,7 @@ def layer_table(runner: TrtRunner, *inputs: Any) -> pd.DataFrame:
         def report_layer_time(self, name: str, ms: float) -> None:
             times[name].append(ms)
 
-    tensors = admit_all(runner.inputs, inputs, {}, runner.device)
+    tensors = validate_inputs(runner.inputs, inputs, {}, runner.device)
     context = runner.context(*tensors)
     context.trt.profiler, context.trt.enqueue_emits_profile = Profiler(), True
     measure(context, *tensors, repetitions=10)

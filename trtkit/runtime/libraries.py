@@ -23,8 +23,8 @@ from trtkit import machine
 from trtkit.errors import BuildFailed, Unavailable, brief
 from trtkit.paths import atomic_write, cache_folder
 from trtkit.progress import quietly
-from trtkit.runtime import engine as runtime
-from trtkit.runtime.engine import last_errors as last_errors
+from trtkit.runtime import known_bugs, trt_log
+from trtkit.runtime.trt_log import last_errors as last_errors
 
 _BUILDING = threading.Lock()
 
@@ -77,7 +77,7 @@ def require_card_for(precision: str) -> None:
 
 def is_rtx(at_least: str = "0") -> bool:
     trt = import_tensorrt()
-    return runtime.is_rtx(trt) and Version(trt.__version__) >= Version(at_least)
+    return known_bugs.is_rtx(trt) and Version(trt.__version__) >= Version(at_least)
 
 
 def edition() -> str:
@@ -87,7 +87,7 @@ def edition() -> str:
 
 def logger() -> Any:
     """Return the process's TensorRT logger, for a builder, parser or runtime. It prints nothing."""
-    return runtime.logger(import_tensorrt())
+    return trt_log.logger(import_tensorrt())
 
 
 @contextmanager

@@ -1,8 +1,8 @@
-"""An ONNX Runtime session, called like a model."""
+"""An ONNX file in ONNX Runtime, called like a model."""
 
 import contextlib
 import io
-from typing import Any
+from collections.abc import Hashable, Sequence
 
 import onnxruntime
 import torch
@@ -15,10 +15,11 @@ from trtkit.measure.introspect import BackendInfo
 from trtkit.measure.tensors import EIGHT_BITS
 from trtkit.paths import StrPath
 from trtkit.runtime import libraries
-from trtkit.runtime.engine import MAX_GRAPHS, admit_all
-from trtkit.runtime.ort_session import bound, open_session
+from trtkit.runtime.cuda_graph import MAX_GRAPHS, Outputs, Run, one_or_tuple
+from trtkit.runtime.input_spec import validate_inputs
+from trtkit.runtime.ort_session import OrtSession
 
-GRAPH = {"enable_cuda_graph": "1"}
+# The execution providers behind each short name, best first.
 PROVIDERS = {
     "cpu": ["CPUExecutionProvider"],
     "cuda": ["CUDAExecutionProvider"],
@@ -27,16 +28,46 @@ PROVIDERS = {
 
 
 def has_provider(provider: str) -> bool:
-    """Say whether this build lists the provider. One that is listed may still fail to load."""
+    """Say whether this build of ONNX Runtime lists an execution provider.
+
+    Args:
+        provider: "cpu", "cuda" or "tensorrt".
+
+    Returns:
+        Whether it is listed. One that is listed may still fail to load.
+
+    Example:
+        runner = OrtRunner("model.onnx", "cuda" if has_provider("cuda") else "cpu")
+    """
     return PROVIDERS[provider][0] in onnxruntime.get_available_providers()
 
 
 class OrtRunner:
     """Runs an ONNX file like a model, on the provider asked for or not at all.
 
-    `provider` is "cpu", "cuda" or "tensorrt". On a GPU no call copies through the host. The CUDA
-    provider can keep `channels_last`, and replay a `cuda_graph` if every node runs on the GPU.
-    On the CPU it takes as many threads as PyTorch has, which `OMP_NUM_THREADS` sets.
+    On a GPU no call copies through the host. On the CPU it takes as many threads as PyTorch has,
+    which `OMP_NUM_THREADS` sets.
+
+    Args:
+        onnx_path: The ONNX file.
+        provider: "cpu", "cuda" or "tensorrt".
+        cuda_graph: On the CUDA provider, replay each input shape with a single launch. This is
+            dropped for a model that has a branch, or a node that runs on the CPU.
+        channels_last: On the CUDA provider, run convolutions in the channels-last layout.
+
+    Attributes:
+        inputs: An `InputSpec` for each input, in order.
+        session: ONNX Runtime's own `InferenceSession`.
+        settings: The providers and the optimization level that would open another like it.
+
+    Raises:
+        BadInput: The provider's name is unknown, or the file is not an ONNX model.
+        Unavailable: The provider is not installed, or did not load.
+        BuildFailed: ONNX Runtime cannot load the model.
+
+    Example:
+        runner = OrtRunner("model.onnx")
+        scores = runner(images)
     """
 
     def __init__(
@@ -50,69 +81,106 @@ class OrtRunner:
         if provider not in PROVIDERS:
             raise BadInput(f"provider must be one of {list(PROVIDERS)}, not {provider!r}.")
         model = OnnxFile(onnx_path)
+        level = _optimization_level(model)
+        options = {}
+        if channels_last and provider == "cuda":
+            options["prefer_nhwc"] = "1"
+
         self.cuda_graph = cuda_graph and provider == "cuda"
-        options = {"prefer_nhwc": "1"} if channels_last and provider == "cuda" else {}
         if self.cuda_graph:
+            graph_options = options | {"enable_cuda_graph": "1"}
             try:
-                self.session, self.settings = _open(model, provider, options | GRAPH)
+                self._session = _open(model, provider, graph_options, level)
+                options = graph_options
             except BuildFailed:  # it keeps a node on the CPU, or has a branch
                 self.cuda_graph = False
         if not self.cuda_graph:
-            self.session, self.settings = _open(model, provider, options)
+            self._session = _open(model, provider, options, level)
+
+        self.session = self._session.session
+        self.settings = {"providers": dict.fromkeys(PROVIDERS[provider], options), "level": level}
         self.precision = model.precision
         self.inputs = model.specs
         self.device = torch.device("cpu")
         if provider != "cpu":
             self.device = torch.device("cuda", torch.cuda.current_device())
-        self._graphs: dict[Any, Any] = {}
+        self._graphs: dict[Hashable, Run] = {}
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        tensors = admit_all(self.inputs, args, kwargs, self.device)
-        key = tuple(x.shape for x in tensors)
-        if self.cuda_graph and key not in self._graphs and len(self._graphs) < MAX_GRAPHS:
-            self._graphs[key] = bound(self.session, tensors, len(self._graphs) + 1)
-        outputs = (self._graphs.get(key) or bound(self.session, tensors))(*tensors)
-        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+    def __call__(self, *args: object, **kwargs: object) -> Outputs:
+        """Run the model.
 
-    def what_ran(self, *inputs: Any) -> BackendInfo:
-        """Name the provider that runs the model."""
-        provider = self.session.get_providers()[0]
+        Args:
+            *args: Inputs by position: tensors or NumPy arrays, in any layout and on any device.
+            **kwargs: Inputs by name.
+
+        Returns:
+            A new tensor on the provider's device, or a tuple of them.
+
+        Raises:
+            BadInput: An input is missing, or its shape or type does not fit.
+        """
+        tensors = validate_inputs(self.inputs, args, kwargs, self.device)
+        run = self._function_for(tensors)
+        return one_or_tuple(run(*tensors))
+
+    def what_ran(self, *inputs: object) -> BackendInfo:
+        """Name the provider that runs the model. It is the same for any `inputs`."""
+        detail = self._session.provider
         if self.device.type == "cpu" and self.precision == "fp16":
-            provider += ", which computes in FP32 what it is given in FP16"
-        place = self.device.type, self.precision
-        return BackendInfo("onnxruntime", provider, *place, cuda_graph=self.cuda_graph)
+            detail += ", which computes in FP32 what it is given in FP16"
+        return BackendInfo(
+            backend="onnxruntime",
+            detail=detail,
+            device=self.device.type,
+            precision=self.precision,
+            cuda_graph=self.cuda_graph,
+        )
+
+    def _function_for(self, tensors: Sequence[torch.Tensor]) -> Run:
+        if not self.cuda_graph:
+            return self._session
+        shapes = tuple(tensor.shape for tensor in tensors)
+        if shapes not in self._graphs and len(self._graphs) < MAX_GRAPHS:
+            self._graphs[shapes] = self._session.capture(*tensors)
+        return self._graphs.get(shapes, self._session)
 
 
-def _open(model: OnnxFile, provider: str, settings: dict[str, str]) -> tuple[Any, dict[str, Any]]:
-    """Return a session, and the settings that would open another like it."""
-    wanted = PROVIDERS[provider]
+def _optimization_level(model: OnnxFile) -> str:
+    """Return the highest level at which ONNX Runtime's optimizer handles this model."""
+    if model.precision in EIGHT_BITS and model.model.producer_name == "pytorch":
+        return "ORT_DISABLE_ALL"  # it makes an invalid graph of ModelOpt's Q and DQ nodes
+    is_recurrent = any(node.op_type in ("GRU", "LSTM", "RNN") for node in model.model.graph.node)
+    if is_recurrent and model.precision == "fp16":
+        return "ORT_ENABLE_EXTENDED"  # at the highest level it crashes the process
+    return "ORT_ENABLE_ALL"
+
+
+def _open(model: OnnxFile, provider: str, options: dict[str, str], level: str) -> OrtSession:
+    """Open a session on `provider`, and refuse one that fell back to another."""
+    wanted = PROVIDERS[provider][0]
     if not has_provider(provider):
         raise Unavailable(
-            f"This ONNX Runtime has no {wanted[0]}, only {onnxruntime.get_available_providers()}. "
+            f"This ONNX Runtime has no {wanted}, only {onnxruntime.get_available_providers()}. "
             f"Run: {machine.onnxruntime_gpu_command()}"
         )
-    card = {}
     if provider != "cpu":
-        libraries.require_gpu(wanted[0])
-        card["device_id"] = str(torch.cuda.current_device())
+        libraries.require_gpu(wanted)
+        options = options | {"device_id": str(torch.cuda.current_device())}
         # Errors only: it warns of plugins that it never needs.
         onnxruntime.set_default_logger_severity(3)
-    recurrent = any(node.op_type in ("GRU", "LSTM", "RNN") for node in model.model.graph.node)
-    # At its highest level, ONNX Runtime's optimiser crashes the process on such a graph in FP16.
-    level = "ORT_ENABLE_EXTENDED" if recurrent and model.precision == "fp16" else "ORT_ENABLE_ALL"
-    if model.precision in EIGHT_BITS and model.model.producer_name == "pytorch":
-        level = "ORT_DISABLE_ALL"  # its optimiser makes an invalid graph of ModelOpt's Q and DQ
+    providers = dict.fromkeys(PROVIDERS[provider], options)
     try:
         with contextlib.redirect_stdout(io.StringIO()) as complaints:
-            session = open_session(model.path, dict.fromkeys(wanted, settings | card), level)
+            session = OrtSession(model.path, providers=providers, level=level)
     except Exception as error:  # ONNX Runtime's errors share no base class
-        wide = hint("float64") if model.precision == "fp64" else ""
+        advice = hint("float64") if model.precision == "fp64" else ""
         raise BuildFailed(
-            f"ONNX Runtime cannot load {model.path.name}. {explain(error)}{wide}"
+            f"ONNX Runtime cannot load {model.path.name}. {explain(error)}{advice}"
         ) from error
-    if session.get_providers()[0] != wanted[0]:
+    if session.provider != wanted:
+        reason = " ".join(complaints.getvalue().split())
         raise Unavailable(
-            f"{wanted[0]} did not load, and ONNX Runtime would have used "
-            f"{session.get_providers()[0]} instead. {' '.join(complaints.getvalue().split())}"
+            f"{wanted} did not load, and ONNX Runtime would have used {session.provider} instead. "
+            f"{reason}"
         )
-    return session, {"providers": dict.fromkeys(wanted, settings), "level": level}
+    return session

@@ -15,7 +15,7 @@ from trtkit.errors import BadInput, BuildFailed
 from trtkit.export import plain_onnx
 from trtkit.export.onnx_file import OnnxFile
 from trtkit.runtime import libraries
-from trtkit.runtime.engine import workarounds_enabled
+from trtkit.runtime.known_bugs import workarounds_enabled
 
 REVISION = 2  # part of the engine cache's key: raise it with any change here
 
