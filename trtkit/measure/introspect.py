@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from trtkit.measure.tensors import EIGHT_BITS, main_precision, tensors_in
+from .tensors import EIGHT_BITS, main_precision, tensors_in
 
 EVIDENCE = ("backend", "precision", "ran", "engines", "cuda_graph")
 
