@@ -54,7 +54,8 @@ def test_rms_norm_overflow_gives_zeros_and_is_caught():
         return (x.to(wide) * x.to(wide).square().mean(-1, keepdim=True).rsqrt()).to(x.dtype)
 
     x = 300 + torch.randn(4, 64)
-    expected, overflowed = rms_norm(x, torch.float32), rms_norm(x.half(), torch.float16)
+    expected = rms_norm(x, torch.float32)
+    overflowed = rms_norm(x.half(), torch.float16)
     assert overflowed.count_nonzero() == 0
     assert not compare(overflowed, expected)
     assert compare(rms_norm(x.half(), torch.float32), expected)
@@ -137,7 +138,8 @@ def pairs():
     tied = changed(logits, (..., 8), -2.001)
     lowest = changed(u, (..., 0), torch.finfo(torch.float32).min)
     sparse = (rn(16, 64, 7, 7) - torch.linspace(0, 4, 64)[:, None, None]) * 5
-    short, tokens = rn(4096, 2), rn(2, 4096, 64)
+    short = rn(4096, 2)
+    tokens = rn(2, 4096, 64)
     many = changed(rn(8, 100_000), (..., slice(7, 9)), torch.tensor([7.0, 5.0]))
     wrong = {
         "in sample 3": (changed(logits, (3, 8), -1.9).half(), logits),
@@ -238,7 +240,8 @@ def test_real_outputs_from_an_h100_are_judged_rightly():
     for path in OUTPUTS:
         outputs = dict(np.load(path))
         expected = outputs.pop("fp32")
-        verdicts |= {(path.stem, name): compare(x, expected) for name, x in outputs.items()}
+        for name, output in outputs.items():
+            verdicts[path.stem, name] = compare(output, expected)
     assert len(verdicts) == 11
     assert {key for key, verdict in verdicts.items() if not verdict} == WRONG_ENGINES
 
@@ -260,7 +263,8 @@ def test_ids_rounded_to_fp16_differ(dtype):
 
 
 def test_rounded_pixels_and_large_floats_agree():
-    picture, large = 255 * torch.rand(1, 3, 16, 16), 5000 + 1000 * rn(1, 20_000)
+    picture = 255 * torch.rand(1, 3, 16, 16)
+    large = 5000 + 1000 * rn(1, 20_000)
     assert compare(picture.half().round(), picture.round())
     assert compare(large.half(), large)
 

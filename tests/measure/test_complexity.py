@@ -8,7 +8,8 @@ from trtkit.measure.complexity import count
 
 def test_resnet50():
     counted = count(timm.create_model("resnet50"), torch.zeros(1, 3, 224, 224))
-    assert (counted.macs, counted.params) == (4_089_184_256, 25_557_032)
+    assert counted.macs == 4_089_184_256
+    assert counted.params == 25_557_032
     assert counted.flops == 2 * counted.modules["macs"].sum()
 
 

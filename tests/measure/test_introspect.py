@@ -14,15 +14,17 @@ def two_operators():
 
 def test_a_graph_with_no_engine_is_not_called_tensorrt():
     model, x = two_operators()
-    proof = what_ran(torch.export.export(model, (x,)).module())
-    assert (proof.backend, proof.engines) == ("eager", 0)
-    assert proof.torch_ops == ("aten.conv2d", "aten.relu")
+    info = what_ran(torch.export.export(model, (x,)).module())
+    assert info.backend == "eager"
+    assert info.engines == 0
+    assert info.torch_ops == ("aten.conv2d", "aten.relu")
 
 
 def test_torch_compile_counts_only_where_inductor_ran(monkeypatch):
-    # One product needs no C++ kernel, and so no test of the compiler's vector instructions.
+    # One matmul needs no C++ kernel, and so no test of the compiler's vector instructions.
     monkeypatch.setattr("torch._inductor.config.cpp.vec_isa_ok", True)
-    model, x = nn.Linear(4, 4).eval(), torch.randn(2, 4)
+    model = nn.Linear(4, 4).eval()
+    x = torch.randn(2, 4)
     assert what_ran(torch.compile(model, backend="eager"), x).backend == "eager"
     assert repr(what_ran(best_torch_compile(model, x), x)) == "1 Inductor graph"
 

@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from nbhelpers import NbhelpersError, Results
+from nbhelpers import NbhelpersError, Results, Trial
 from trtkit.paths import DATA
 
 
@@ -14,11 +14,12 @@ def row(label, ms=1.0, **fields):
     return {"label": label, "median_ms": ms, **base, **fields}
 
 
-def test_a_row_joins_timing_check_and_proof():
-    model, x = torch.nn.Linear(4, 2).bfloat16(), torch.randn(3, 4).bfloat16()
+def test_a_row_joins_timing_check_and_backend():
+    model = torch.nn.Linear(4, 2).bfloat16()
+    x = torch.randn(3, 4).bfloat16()
     results = Results(model="linear")
     for _ in range(2):  # running a cell again replaces its row
-        results.run("mine", model, x, expected=model(x), repetitions=3)
+        Trial(results, model, x).run("mine", model, repetitions=3)
     (found,) = results.rows
     wanted = {"model": "linear", "backend": "eager", "precision": "bf16", "batch": 3, "error": 0}
     assert wanted.items() <= found.items()
@@ -26,10 +27,11 @@ def test_a_row_joins_timing_check_and_proof():
 
 
 def test_a_wrong_answer_raises_is_kept_and_has_no_speedup(tmp_path):
-    results, x = Results(), torch.ones(2)
+    results = Results()
+    x = torch.ones(2)
     results.add(row("base"))
     with pytest.raises(AssertionError, match="NaN"):
-        results.run("bad", lambda x: x * torch.nan, x, expected=x, repetitions=1)
+        Trial(results, None, x, expected=x).run("bad", lambda x: x * torch.nan, repetitions=1)
     with pytest.raises(NbhelpersError, match="did not pass"):
         results.speedup(results.row("bad"), results.row("base"))
     results.save(tmp_path / "r.json")
@@ -37,9 +39,12 @@ def test_a_wrong_answer_raises_is_kept_and_has_no_speedup(tmp_path):
 
 
 def test_an_answer_that_is_wrong_only_now_and_then_is_caught():
-    results, x, calls = Results(), torch.ones(2), itertools.count(1)
+    results = Results()
+    x = torch.ones(2)
+    calls = itertools.count(1)
+    trial = Trial(results, None, x, expected=x)
     with pytest.raises(AssertionError, match="DIFFERS"):
-        results.run("racy", lambda x: x * bool(next(calls) % 7), x, expected=x, repetitions=1)
+        trial.run("racy", lambda x: x * bool(next(calls) % 7), repetitions=1)
     assert results.row("racy")["status"] == "wrong"
 
 
@@ -99,7 +104,9 @@ def test_csv_keeps_formulas_as_text(tmp_path):
     results.save_csv(tmp_path / "r.csv")
     with (tmp_path / "r.csv").open(newline="") as file:
         (read,) = csv.DictReader(file)
-    assert (read["model"], read["label"], read["delta"]) == ("'=1+1", 'a,"b"\nc', "-1.5")
+    assert read["model"] == "'=1+1"
+    assert read["label"] == 'a,"b"\nc'
+    assert read["delta"] == "-1.5"
 
 
 def test_an_older_unchecked_row_gets_its_field(tmp_path):

@@ -38,7 +38,9 @@ def taking(monkeypatch):
 def test_a_slow_first_call_is_shown_apart(taking):
     timing = measure(taking(2.0, 0.004), torch.zeros(8, 3))
     assert timing.first_call_ms == pytest.approx(2000)
-    assert (timing.median_ms, timing.mean_ms, timing.p99_ms) == pytest.approx((4, 4, 4))
+    assert timing.median_ms == pytest.approx(4)
+    assert timing.mean_ms == pytest.approx(4)
+    assert timing.p99_ms == pytest.approx(4)
     assert timing.per_second == pytest.approx(2000)
 
 
@@ -49,7 +51,8 @@ def test_slow_calls_during_the_warm_up_are_no_samples(taking):
 
 def test_p99_is_withheld_from_50_samples(taking):
     timing = measure(taking(0.001), repetitions=50)
-    assert (len(timing.samples_ms), timing.p99_ms) == (50, None)
+    assert len(timing.samples_ms) == 50
+    assert timing.p99_ms is None
     assert "withheld" in repr(timing)
 
 
@@ -74,7 +77,8 @@ def test_events_count_only_if_they_saw_the_work(taking, monkeypatch, events_ms, 
     for name in ("synchronize", "current_stream", *memory):
         monkeypatch.setattr(torch.cuda, name, lambda: 0)
     timing = measure(taking(0.01), repetitions=5)
-    assert (timing.median_ms, timing.clock) == (pytest.approx(median_ms), clock)
+    assert timing.median_ms == pytest.approx(median_ms)
+    assert timing.clock == clock
 
 
 def test_autograd_is_off_and_the_output_is_kept():
@@ -93,7 +97,8 @@ def test_side_by_side_stops_the_other_jobs_while_one_times(tmp_path):
     script = Path(__file__).parents[2] / "scripts/side_by_side.py"
     subprocess.run([sys.executable, script, ".", waiter, timer], cwd=tmp_path, check=True)
     before, during = (tmp_path / "1.log").read_text().splitlines()[-1].split()
-    assert (before != "stopped", during) == (True, "stopped")
+    assert before != "stopped"
+    assert during == "stopped"
 
 
 def test_bad_arguments_are_named():
@@ -108,7 +113,7 @@ def test_bad_arguments_are_named():
 def test_gpu_work_is_seen_on_any_stream(on_side_stream):
     """This compares two clocks on one piece of work; it asserts nothing about speed.
 
-    Either clock may give the time: on a card that others use, the wait outlasts the events.
+    Either clock may give the time: on a GPU that others use, the wait outlasts the events.
     """
     stream = torch.cuda.Stream() if on_side_stream else torch.cuda.current_stream()
 

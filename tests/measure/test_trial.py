@@ -1,5 +1,8 @@
+"""A trial finds each kind of wrong variant, and a metric excuses only what it may."""
+
 import itertools
 import time
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -8,7 +11,12 @@ import torch
 from torch import nn
 
 from nbhelpers import Metric, NbhelpersError, Results, Trial, cast
-from nbhelpers.display import table
+from trtkit.measure.tables import table
+
+TABLE = torch.randn(50, 8)
+IDS = torch.randint(2, 50, (4, 8))
+ONES = torch.ones(4, 8, dtype=torch.int64)
+X = torch.randn(4, 8)
 
 
 def tried(fn, reference, *inputs, given=None, **options):
@@ -32,7 +40,8 @@ def lagging(model):
 @pytest.mark.parametrize("with_reference", [True, False])
 @pytest.mark.parametrize("fault", [None, "ignores", "lags", "overwrites"])
 def test_stale_answers_are_wrong(batch, with_reference, fault):
-    model, x = nn.Linear(8, 8).requires_grad_(False), torch.randn(batch, 8)
+    model = nn.Linear(8, 8).requires_grad_(False)
+    x = torch.randn(batch, 8)
     expected = model(x)
     fn = {
         None: model,
@@ -48,7 +57,47 @@ def test_stale_answers_are_wrong(batch, with_reference, fault):
         "lags": "gives its answer to the first" if with_reference else "wrong after another input",
         "overwrites": "relative error",
     }[fault]
-    assert cause in row["reason"] if fault else "second input" in row["checked"]
+    if fault:
+        assert cause in row["reason"]
+    else:
+        assert "second input" in row["checked"]
+
+
+def test_the_reference_answers_each_case_once():
+    calls = []
+
+    def reference(x):
+        calls.append(x)
+        return x + 1
+
+    trial = Trial(Results(), reference, X, check_inputs=[2 * X])
+    variants = {"a": lambda x: x + 1, "b": lambda x: 1 + x}
+    for label, fn in variants.items():
+        trial.run(label, fn, repetitions=1)
+    trial.race({label: (fn, X) for label, fn in variants.items()}, repetitions=1)
+    assert len(calls) == len(trial.cases())
+
+
+@dataclass
+class Output:
+    values: torch.Tensor
+
+
+@pytest.mark.parametrize("wrap", [torch.clone, torch.Tensor.numpy, torch.Tensor.tolist, Output])
+@pytest.mark.parametrize("wrong_call", [2, 10])
+def test_one_wrong_call_among_identical_ones_is_caught(wrap, wrong_call):
+    numbers = itertools.count(1)
+
+    def fn(x):
+        return wrap(-x if next(numbers) == wrong_call else x)
+
+    assert Trial(Results(), wrap, X).judge(fn)["status"] == "wrong"
+
+
+def test_with_no_reference_only_the_whole_inputs_can_be_checked():
+    trial = Trial(Results(), None, X, expected=X)
+    with pytest.raises(NbhelpersError, match="no reference"):
+        trial.judge(torch.clone, X[:2])
 
 
 def test_the_timed_input_is_checked_ten_times_however_slow_it_is():
@@ -64,7 +113,8 @@ def test_a_function_that_changes_its_input_passes_and_spares_the_callers():
     x = 255 * torch.rand(2, 8)
     before = x.clone()
     row = tried(lambda x: x.div_(255), lambda x: x.div_(255), x)
-    assert (row["status"], row["error"]) == ("ok", 0)
+    assert row["status"] == "ok"
+    assert row["error"] == 0
     assert "changes its input" in row["note"]
     assert torch.equal(x, before)
 
@@ -99,13 +149,17 @@ def test_further_inputs_are_checked_and_the_worst_is_named():
 
 
 def test_the_first_rows_of_the_inputs_can_be_tried_in_another_type():
-    model, x = nn.Linear(8, 8), torch.randn(6, 8)
+    model = nn.Linear(8, 8)
+    x = torch.randn(6, 8)
     row = tried(lambda x: model(x.float()).half(), model, x, given=[x[:2].half()])
-    assert (row["status"], row["batch"], row["precision"]) == ("ok", 2, "fp16")
+    assert row["status"] == "ok"
+    assert row["batch"] == 2
+    assert row["precision"] == "fp16"
 
 
 def scored(first, second, fn=torch.clone, wrap=lambda score: score):
-    scores, results = iter([first, second]), Results()
+    scores = iter([first, second])
+    results = Results()
     trial = Trial(results, torch.clone, torch.randn(4, 8), score=wrap(lambda *_: next(scores)))
     for label, each in [("reference", torch.clone), ("variant", fn)]:
         trial.run(label, each, strict=False, repetitions=1)
@@ -137,7 +191,8 @@ def test_a_metric_decides_but_never_excuses_nan_a_shape_or_a_stale_answer():
         return Metric("loss", score, limit=0.1, higher_is_better=False)
 
     rough = scored(2.0, 2.05, lambda x: 1.5 * x, own).rows[1]
-    assert (rough["status"], round(rough["error"], 1)) == ("ok", 0.5)
+    assert rough["status"] == "ok"
+    assert round(rough["error"], 1) == 0.5
     assert scored(2.0, 2.2, wrap=own).rows[1]["reason"] == "loss is 2.2, and the reference's is 2"
     for fn in (lambda x: x * torch.nan, lambda x: x[:1], lagging(torch.clone)):
         assert scored(2.0, 2.0, fn, own).rows[1]["status"] == "wrong"
@@ -151,28 +206,35 @@ def test_a_metric_that_cannot_fail_does_not_decide():
 
 
 def test_a_low_precision_failure_shows_pytorchs_own_error():
-    model, x = nn.Linear(8, 8), torch.randn(4, 8)
+    model = nn.Linear(8, 8)
+    x = torch.randn(4, 8)
     row = tried(lambda x: 1.2 * model(x.float()).half(), model, x, given=[x.half()])
     assert "PyTorch's own FP16 error is" in row["reason"]
 
 
 def test_what_is_typed_is_not_proof():
-    results, model, x = Results(), nn.Linear(4, 4), torch.randn(2, 4)
+    results = Results()
+    model = nn.Linear(4, 4)
+    x = torch.randn(2, 4)
+    trial = Trial(results, None, x, expected=model(x))
     claims = {
         "typed": {"backend": "tensorrt", "engines": 1},
         "never called": {"via": (nn.Conv1d(1, 1, 1),)},
         "called": {"via": (model,)},
     }
     for label, claim in claims.items():
-        results.run(label, lambda x: model(x), x, expected=model(x), repetitions=1, **claim)
+        trial.run(label, lambda x: model(x), repetitions=1, **claim)
     assert [row["proof"] for row in results.rows] == ["supplied", "supplied", "seen"]
     assert ["SUPPLIED" in row["ran"] for row in results.rows] == [True, True, False]
-    results.run("no", torch.neg, x, expected=x, strict=False, repetitions=1, status="ok", error=0)
-    assert (results.row("no")["status"], round(results.row("no")["error"], 5)) == ("wrong", 2)
+    trial.run("no", lambda x: -model(x), strict=False, repetitions=1, status="ok", error=0)
+    assert results.row("no")["status"] == "wrong"
+    assert results.row("no")["error"] > 1
 
 
 def test_finalists_take_turns():
-    results, x, order = Results(), torch.randn(2, 4), []
+    results = Results()
+    x = torch.randn(2, 4)
+    order = []
     trial = Trial(results, torch.clone, x)
     rivals = {name: (lambda x, name=name: order.append(name) or x + 0, x) for name in "ab"}
     for name, call in rivals.items():
@@ -180,11 +242,8 @@ def test_finalists_take_turns():
     order.clear()
     trial.race(rivals, repetitions=12)
     assert len(list(itertools.groupby(order))) >= 10
-    assert [(row["samples"], row["interleaved"]) for row in results.rows] == [(12, True)] * 2
-
-
-TABLE, IDS = torch.randn(50, 8), torch.randint(2, 50, (4, 8))
-ONES, X = torch.ones(4, 8, dtype=torch.int64), torch.randn(4, 8)
+    assert [row["samples"] for row in results.rows] == [12, 12]
+    assert all(row["interleaved"] for row in results.rows)
 
 
 def pooled(ids, mask):
@@ -242,7 +301,8 @@ def test_an_input_that_does_not_matter_is_no_fault_and_is_not_listed():
     trial = Trial(Results(), lambda a, spare, b: a - b, X, X, X)
     trial.input_names = ["a", "spare", "b"]
     outcome = trial.judge(lambda a, _, b: a - b)
-    assert (outcome["status"], outcome["checked"][-20:]) == ("ok", "seen to matter: a, b")
+    assert outcome["status"] == "ok"
+    assert outcome["checked"].endswith("seen to matter: a, b")
 
 
 def test_many_inputs_cost_no_more_than_eight_and_all_are_changed():
@@ -254,7 +314,8 @@ def test_many_inputs_cost_no_more_than_eight_and_all_are_changed():
 
 def test_no_index_grows_and_no_row_is_all_padding_beside_a_gpu(monkeypatch):
     monkeypatch.setattr("torch.cuda.is_initialized", lambda: True)
-    columns, offsets = torch.tensor([[900, 2, 0, 40]]), torch.tensor([0, 3, 5])
+    columns = torch.tensor([[900, 2, 0, 40]])
+    offsets = torch.tensor([0, 3, 5])
     masks = [ONES[:1], ONES[:1, :1], ONES[:1].tril(2), ONES[:1].triu(6), torch.eye(8)[1:2]]
     calls = []
     Trial(Results(), lambda *x: calls.append(x) or 1, columns, offsets, 0 * ONES, *masks).cases()
@@ -280,7 +341,8 @@ def test_inputs_of_any_type_get_a_second(dtype):
     row = tried(
         lambda x: x.to(torch.complex64), lambda x: x.to(torch.complex64), IDS.tril().to(dtype)
     )
-    assert (row["status"], row["checked"]) == ("ok", "the timed input, a second input")
+    assert row["status"] == "ok"
+    assert row["checked"] == "the timed input, a second input"
 
 
 def test_what_lies_in_the_padding_may_differ_but_nothing_else():
@@ -291,7 +353,8 @@ def test_what_lies_in_the_padding_may_differ_but_nothing_else():
 
     trial = Trial(Results(), centred, 3 + torch.randn(4, 32), torch.full((4,), 32))
     outcome = trial.judge(partial(centred, filler=5.0))
-    assert (outcome["status"], outcome["excused"]) == ("ok", ["a second input for input 2"])
+    assert outcome["status"] == "ok"
+    assert outcome["excused"] == ["a second input for input 2"]
     assert trial.judge(partial(centred, counted=32))["status"] == "wrong"
 
 
@@ -317,12 +380,30 @@ def test_a_metric_excuses_a_half_or_twice_the_timed_error_and_says_so(timed, oth
     assert trial.judge(torch.clone)["excused"] == []
     outcome = trial.judge(lambda x: x * (1 + (timed if len(x) > 1 else other)))
     excused = [case.name for case in trial.cases()[: 3 if ok else 2]]
-    assert (outcome["status"] == "ok", outcome["excused"]) == (ok, excused)
+    assert (outcome["status"] == "ok") == ok
+    assert outcome["excused"] == excused
 
 
 def test_a_metric_needs_a_limit():
     with pytest.raises(TypeError, match="limit"):
         Metric("f1", print)
+
+
+@pytest.mark.parametrize("limit", [None, -1, float("inf"), float("nan")])
+def test_a_limit_must_be_a_number_from_zero_up(limit):
+    with pytest.raises(NbhelpersError, match="limit must be"):
+        Metric("f1", print, limit=limit)
+
+
+def test_a_score_with_no_name_is_refused():
+    with pytest.raises(NbhelpersError, match="must be a Metric"):
+        scored(0.95, 0.95)
+
+
+def test_an_unfamiliar_score_is_shown_and_excuses_nothing():
+    row = scored({"sharpness": 3.0}, {"sharpness": 3.0}, lambda x: 1.2 * x).rows[1]
+    assert row["sharpness"] == 3.0
+    assert row["status"] == "wrong"
 
 
 @pytest.mark.parametrize("scores", [{"f1": 0.95}, {"top1": 0.95}, {"top1": 0.95, "images": 500}])
@@ -331,10 +412,14 @@ def test_a_limit_is_never_guessed_from_the_size_of_a_score(scores):
         scored(scores, scores)
 
 
-@pytest.mark.parametrize(("top1", "status"), [(79.0, "ok"), (78.8, "wrong")])
-def test_top1_in_percent_may_lose_one_point(top1, status):
-    results = scored({"top1": 80.0, "images": 500}, {"top1": top1, "images": 500})
-    assert results.rows[1]["status"] == status
+@pytest.mark.parametrize(
+    ("top1", "images", "status"),
+    [(82, 500, "ok"), (79, 500, "ok"), (78.8, 500, "wrong"), (75, 20, "ok"), (70, 20, "wrong")],
+)
+def test_top1_in_percent_may_lose_one_point_or_one_image(top1, images, status):
+    row = scored({"top1": 80.0, "images": images}, {"top1": top1, "images": images}).rows[1]
+    assert row["status"] == status
+    assert row["drop"] == pytest.approx(80 - top1)
 
 
 def test_a_metric_decides_in_both_directions():
@@ -354,7 +439,9 @@ def test_a_perfect_score_passes_and_a_scores_name_takes_no_field_of_the_row():
     assert tried(torch.positive, torch.clone, X, score=psnr)["status"] == "ok"
     f1 = Metric("f1", lambda *_: {"precision": 0.93, "f1": 0.86}, limit=0.01)
     row = tried(torch.positive, torch.clone, X, score=f1)
-    assert (row["precision"], row["precision score"], row["f1"]) == ("fp32", 0.93, 0.86)
+    assert row["precision"] == "fp32"
+    assert row["precision score"] == 0.93
+    assert row["f1"] == 0.86
 
 
 def test_a_race_finds_each_functions_own_row_when_a_label_is_in_two_scopes():
@@ -376,7 +463,8 @@ def test_the_baseline_is_never_a_wrong_variants_score(reference_scores, recwarn)
     outcomes = [trial.judge(fn) for fn in (torch.neg, torch.neg, torch.positive, torch.neg)]
     assert [each["status"] for each in outcomes] == ["wrong", "wrong", "ok", "wrong"]
     assert outcomes[-1]["gate"] == "top1 within 1 of 100"
-    assert ("gate" in outcomes[0], bool(recwarn)) == (reference_scores, not reference_scores)
+    assert ("gate" in outcomes[0]) == reference_scores
+    assert bool(recwarn) == (not reference_scores)
 
 
 def test_a_race_checks_its_functions_and_finds_its_own_models_rows():
@@ -393,7 +481,8 @@ def test_a_race_checks_its_functions_and_finds_its_own_models_rows():
 
 @pytest.mark.gpu
 def test_a_reference_kept_on_the_cpu_is_scored_on_the_gpu():
-    model, places = nn.Linear(8, 8), []
+    model = nn.Linear(8, 8)
+    places = []
 
     def score(fn, x):
         places.append(fn(x).device.type)
@@ -401,4 +490,6 @@ def test_a_reference_kept_on_the_cpu_is_scored_on_the_gpu():
 
     trial = Trial(Results(), model, X, score=Metric("f1", score, limit=1))
     outcome = trial.judge(cast(model, torch.float32, device="cuda"), X.cuda())
-    assert (outcome["status"], places, model.weight.is_cuda) == ("ok", ["cuda", "cuda"], False)
+    assert outcome["status"] == "ok"
+    assert places == ["cuda", "cuda"]
+    assert not model.weight.is_cuda

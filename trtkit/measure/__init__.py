@@ -1,1 +1,1 @@
-"""Timing, agreement, proof and results. Nothing here imports TensorRT."""
+"""Timing, comparing outputs, and tables of results. Nothing here imports TensorRT."""

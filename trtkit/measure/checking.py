@@ -1,162 +1,220 @@
 """The checks on one variant's answers, and how much of a difference a task metric can excuse."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_flatten
 
 from trtkit.errors import BadInput, brief
 from trtkit.measure.agreement import compare
 from trtkit.measure.compare import Comparison
 from trtkit.measure.tensors import tensors_in
-from trtkit.measure.test_inputs import Call, Case, copied, like, other_inputs, separate_inputs
+from trtkit.measure.test_inputs import Call, Case, copied, like, other_inputs
 
 # Calls of the timed input. Kernels that overlap on a GPU spoil only some calls.
-CALLS_ON_A_GPU, CALLS_ON_A_CPU = 25, 10
-MAX_VARIED = 8  # more inputs than this are changed in groups
-UNLIKE = 0.1  # outputs this far apart cannot be taken for each other in any precision
+CALLS_ON_A_GPU = 25
+CALLS_ON_A_CPU = 10
 EXCUSABLE = 0.5  # the error that a metric excuses on calls that it did not score
 
 
-def perturb_inputs(first: Case, answer: Callable[[Call], Any], names: Sequence[str]) -> list[Case]:
-    """Change each input on its own, until the answer is unlike the first or as unlike as can be."""
-    values, cases = separate_inputs(first.inputs)[0], []
-    names = names or [f"input {place + 1}" for place in range(len(values))]
-    for start in range(min(len(values), MAX_VARIED)):
-        places, found = range(start, len(values), MAX_VARIED), []
-        varied = tuple(names[place] for place in places)
-        name = f"a second input for {' and '.join(varied)}" if values[1:] else "a second input"
-        tensors = tensors_in([values[place] for place in places])
-        padded = any(x.ndim and (x == x.flatten()[:1]).all() for x in tensors)
-        for inputs in other_inputs(first.inputs, places):
-            with suppress(Exception):  # the reference may refuse it
-                if inputs is not first.inputs and _usable(expected := answer(inputs), first):
-                    apart = compare(expected, first.expected)
-                    effect = 1.0 if apart.problem else apart.error
-                    found.append(Case(name, inputs, expected, varied, effect, padded))
-                    if effect > UNLIKE:
-                        break
-        if found:
-            cases.append(max(found, key=lambda case: case.effect))
-    return cases
+class Finding(NamedTuple):
+    """How one call's output compared with the reference's."""
 
-
-def _usable(answer: Any, first: Case) -> bool:
-    """Refuse an answer with NaN, or one that has newly outgrown FP16, as a division by 0 does."""
-
-    def overflows(output: Any) -> bool:
-        return any((x > 65504).any() for x in tensors_in(output) if x.is_floating_point())
-
-    return bool(compare(answer, answer)) and (overflows(first.expected) or not overflows(answer))
+    comparison: Comparison
+    case: Case
 
 
 @dataclass
 class Check:
-    """Collects how `fn` does on each case. It takes inputs of the types and places of `inputs`."""
+    """Collects how one variant does on each case.
 
-    fn: Callable[..., Any]
+    Attributes:
+        fn: The variant.
+        inputs: The timed call, in the types and on the devices that `fn` takes.
+        tolerance: As for `compare`.
+        mismatch: As for `compare`.
+        first: The timed call's case.
+        first_output: A copy of what `fn` returned for it.
+        findings: One for each call so far.
+        names: What has been checked, in words.
+        excused: The cases that passed, but not by being close everywhere.
+        stale: How `fn` was seen to give an answer left over from another call, if it was.
+    """
+
+    fn: Callable[..., object]
     inputs: Call
     tolerance: float | None
     mismatch: float
     first: Case
-    first_output: Any
-    found: list[tuple[Comparison, Case]] = field(default_factory=list)
+    first_output: object
+    findings: list[Finding] = field(default_factory=list)
     names: list[str] = field(default_factory=list)
-    excused: list[str] = field(default_factory=list)  # passed, but not by being close everywhere
+    excused: list[str] = field(default_factory=list)
     stale: str | None = None
 
     def repeated_calls(self) -> None:
         """Check the timed input, a stated number of times."""
         on_a_gpu = any(x.is_cuda for x in tensors_in(self.first_output))
-        self._note(self.first, self.first_output)
-        for _ in range((CALLS_ON_A_GPU if on_a_gpu else CALLS_ON_A_CPU) - 1):
-            self._note(self.first, self.fn(*copied(self.inputs)))
+        calls = CALLS_ON_A_GPU if on_a_gpu else CALLS_ON_A_CPU
+        first_comparison = self._record(self.first, self.first_output)
+        for _ in range(calls - 1):
+            output = self.fn(*copied(self.inputs))
+            if _is_identical(output, self.first_output):  # far quicker than comparing again
+                self.findings.append(Finding(first_comparison, self.first))
+            else:
+                self._record(self.first, output)
         self.names.append(self.first.name)
 
     def another_case(self, case: Case) -> None:
         """Check one more call, and tell a wrong answer from one left over from the timed input."""
         try:
             output = self.fn(*like(case.inputs, self.inputs))
-        except Exception as error:  # any back end may raise anything
+        except Exception as error:  # any backend may raise anything
             # An engine may refuse, by name, a made-up value outside the range that it was given.
-            if not (case.varied and isinstance(error, BadInput)):
+            is_fair_refusal = bool(case.varied) and isinstance(error, BadInput)
+            if not is_fair_refusal:
                 failed = Comparison(math.inf, math.inf, 0, brief(error), broken="form")
-                self.found.append((failed, case))
+                self.findings.append(Finding(failed, case))
             return
+
         self.names.append(case.name)
-        if self._note(case, output):
+        if self._record(case, output):
             return
-        if compare(output, self.first_output, 0):
+        if self._is_the_first_output(output):
             self.stale = f"on {case.name} it gives its answer to the first"
-        elif case.padded and not self.fatal and (real := self._outside_padding(case, output)):
-            self.found[-1] = real, case
+            return
+        if not case.padded or self.fatal:
+            return
+        unpadded = self._outside_padding(case, output)
+        if unpadded:
+            self.findings[-1] = Finding(unpadded, case)
             self.excused.append(case.name)
 
     def follows_its_input(self) -> None:
         """With no reference to ask, check that the output changes with the input, and back."""
-        outcomes: list[bool] = []
+        has_run = False
+        has_changed = False
         for other in other_inputs(self.inputs):
+            if other is self.inputs or has_changed:
+                break
             with suppress(Exception):  # the changed input may not be a valid one
-                if other is not self.inputs and not any(outcomes):
-                    self.fn(*copied(other))  # an answer that lags one call behind catches up
-                    outcomes.append(not compare(self.fn(*copied(other)), self.first_output, 0))
-        if any(outcomes):
-            self.names.append("that a second input changes its output")
-            if self.found[-1][0] and not self._note(self.first, self.fn(*copied(self.inputs))):
-                self.stale = "it is wrong after another input"
-        elif outcomes:
-            self.stale = "its output does not follow its input"
+                self.fn(*copied(other))  # an answer that lags one call behind catches up
+                has_changed = not self._is_the_first_output(self.fn(*copied(other)))
+                has_run = True
+
+        if not has_changed:
+            if has_run:
+                self.stale = "its output does not follow its input"
+            return
+        self.names.append("that a second input changes its output")
+        was_right = bool(self.findings[-1].comparison)
+        if was_right and not self._record(self.first, self.fn(*copied(self.inputs))):
+            self.stale = "it is wrong after another input"
 
     def excuse(self) -> None:
         """Once a metric has passed, let pass each call that is not far worse than the timed one."""
-        limit = max(EXCUSABLE, 2 * self.found[0][0].error)
-        differing = [(agreement, case.name) for agreement, case in self.found if not agreement]
-        beyond = {name for agreement, name in differing if agreement.error > limit}
-        self.excused += dict.fromkeys(name for _, name in differing if name not in beyond)
+        limit = max(EXCUSABLE, 2 * self.findings[0].comparison.error)
+        differing = [finding for finding in self.findings if not finding.comparison]
+        too_far = {case.name for comparison, case in differing if comparison.error > limit}
+        for name in dict.fromkeys(finding.case.name for finding in differing):
+            if name not in too_far:
+                self.excused.append(name)
 
     @property
-    def worst(self) -> tuple[Comparison, Case]:
-        """The largest error that counts against it, or else the largest of all."""
-        failed = [pair for pair in self.found if not pair[0] and pair[1].name not in self.excused]
-        return max(failed or self.found, key=lambda pair: pair[0].severity)
+    def worst(self) -> Finding:
+        """The largest error that counts against the variant, or else the largest of all."""
+        failures = [finding for finding in self.findings if self._counts_against(finding)]
+        return max(failures or self.findings, key=lambda finding: finding.comparison.severity)
 
     @property
     def fatal(self) -> bool:
-        """No metric excuses a stale answer, NaN, a wrong shape or an exception."""
-        return bool(self.stale) or any(math.isinf(each.error) for each, _ in self.found)
+        """Whether it gave a stale answer, NaN, a wrong shape or an error, which nothing excuses."""
+        if self.stale:
+            return True
+        return any(math.isinf(finding.comparison.error) for finding in self.findings)
 
     @property
     def failure(self) -> str | None:
-        agreement, case = self.worst
-        if self.stale and not math.isinf(agreement.error):
+        """Why the variant fails, if it does."""
+        worst = self.worst
+        comparison = worst.comparison
+        if self.stale and not math.isinf(comparison.error):
             return f"DIFFERS: {self.stale}. Look for a buffer or a constant that is kept"
-        if agreement or case.name in self.excused:
+        if not self._counts_against(worst):
             return None
-        call = "" if case is self.first else f" on {case.name}"
-        return repr(replace(agreement, where=f"{agreement.where}{call}".strip()))
+        if worst.case is self.first:
+            return repr(comparison)
+        return repr(replace(comparison, where=f"{comparison.where} on {worst.case.name}".strip()))
 
-    def _note(self, case: Case, output: Any) -> bool:
-        self.found.append((agreement := self._compare(output, case.expected), case))
-        return bool(agreement)
+    def _counts_against(self, finding: Finding) -> bool:
+        return not finding.comparison and finding.case.name not in self.excused
 
-    def _compare(self, output: Any, expected: Any) -> Comparison:
+    def _record(self, case: Case, output: object) -> Comparison:
+        comparison = self._compare(output, case.expected)
+        self.findings.append(Finding(comparison, case))
+        return comparison
+
+    def _compare(self, output: object, expected: object) -> Comparison:
         return compare(output, expected, self.tolerance, mismatch=self.mismatch)
 
-    def _outside_padding(self, case: Case, output: Any) -> Comparison | None:
-        """Two right models may differ at padded positions. So an output that followed the change
-        need agree only on the first half of one of its axes, where there is no padding."""
-        agreed = []
-        sides = map(tensors_in, (output, self.first_output, case.expected))
-        for actual, before, expected in zip(*sides, strict=False):
-            if not expected.numel() or self._compare(actual, expected):
+    def _is_the_first_output(self, output: object) -> bool:
+        return bool(compare(output, self.first_output, tolerance=0))
+
+    def _outside_padding(self, case: Case, output: object) -> Comparison | None:
+        """Compare only where there is no padding, since two right models may differ in it.
+
+        Returns:
+            The worst comparison, if every output that differs followed the change and agrees on
+            the first half of one of its axes. Otherwise None.
+        """
+        halves = []
+        outputs = zip(
+            tensors_in(output),
+            tensors_in(self.first_output),
+            tensors_in(case.expected),
+            strict=False,
+        )
+        for actual, before, expected in outputs:
+            if expected.numel() == 0 or self._compare(actual, expected):
                 continue
             if compare(actual, before):
                 return None
-            for axis in range(1, expected.ndim):
-                if half := self._compare(actual.chunk(2, axis)[0], expected.chunk(2, axis)[0]):
-                    agreed.append(half)
-                    break
-            else:
+            half = self._agreeing_half(actual, expected)
+            if half is None:
                 return None
-        return max(agreed, key=lambda half: half.severity, default=None)
+            halves.append(half)
+        return max(halves, key=lambda half: half.severity, default=None)
+
+    def _agreeing_half(self, actual: Tensor, expected: Tensor) -> Comparison | None:
+        for axis in range(1, expected.ndim):
+            half = self._compare(actual.chunk(2, axis)[0], expected.chunk(2, axis)[0])
+            if half:
+                return half
+        return None
+
+
+def _is_identical(output: object, earlier: object) -> bool:
+    """Say whether two outputs surely have the same structure, types and values."""
+    values, structure = tree_flatten(output)
+    earlier_values, earlier_structure = tree_flatten(earlier)
+    if structure != earlier_structure:
+        return False
+    return all(map(_is_same_value, values, earlier_values))
+
+
+def _is_same_value(one: object, other: object) -> bool:
+    if isinstance(one, Tensor) and isinstance(other, Tensor):
+        is_comparable = one.dtype == other.dtype and one.device == other.device
+        return is_comparable and torch.equal(one, other)
+    if isinstance(one, np.ndarray) and isinstance(other, np.ndarray):
+        is_comparable = one.dtype == other.dtype and not one.dtype.hasobject
+        return is_comparable and np.array_equal(one, other)
+    # Any other object is not copied, so it may have changed in place.
+    is_immutable = one is None or isinstance(one, str | bytes | int | float)
+    return is_immutable and type(one) is type(other) and one == other

@@ -3,21 +3,44 @@
 import operator
 import sys
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from inspect import isfunction, unwrap
-from typing import Any
+from types import BuiltinFunctionType, FrameType
+from typing import cast
 
 import torch
 
-from .tensors import EIGHT_BITS, main_precision, tensors_in
+from trtkit.measure.rows import Row
+from trtkit.measure.tensors import EIGHT_BITS, main_precision, tensors_in
 
-EVIDENCE = ("backend", "precision", "ran", "engines", "cuda_graph")
+EVIDENCE = ("backend", "precision", "ran", "engines", "cuda_graph")  # marked, if only supplied
+MAX_LISTED_OPERATORS = 6
+
+# The backend, by the end of the name of the function that runs an engine. Wrappers come first.
+ENGINE_CALLS = {
+    "TorchTensorRTModule.forward": "torch-tensorrt",
+    "tensorrt.execute_engine": "torch-tensorrt",
+    ".execute_async_v3": "tensorrt",
+    "EngineRunner.__call__": "tensorrt",
+}
+
+Inputs = tuple[object, ...]
 
 
 @dataclass(frozen=True, repr=False)
 class BackendInfo:
-    """The back end that ran, with the evidence. Unknown device and precision are None."""
+    """The backend that ran, with the evidence.
+
+    Attributes:
+        backend: Such as "tensorrt", "torch.compile" or "eager".
+        detail: What was seen, in words.
+        device: "cuda" or "cpu", or None if it is not known.
+        precision: Such as "fp16", or None if it is not known.
+        engines: How many TensorRT engines ran.
+        torch_ops: The operators that Torch-TensorRT left in PyTorch.
+        cuda_graph: Whether a CUDA graph is replayed.
+    """
 
     backend: str
     detail: str
@@ -28,88 +51,140 @@ class BackendInfo:
     cuda_graph: bool = False
 
     def __repr__(self) -> str:
-        return self.detail + (", CUDA graph" if self.cuda_graph else "")
+        return f"{self.detail}, CUDA graph" if self.cuda_graph else self.detail
 
 
-def what_ran(fn: Callable[..., Any], *inputs: Any) -> BackendInfo:
-    """Say what runs `fn`. A function or a `torch.compile` result needs `inputs`, to be watched.
+def what_ran(fn: Callable[..., object], *inputs: object) -> BackendInfo:
+    """Say which backend runs a callable.
 
-    The result has the `backend`, `device` and `precision`, the number of TensorRT `engines`, the
-    `torch_ops` that Torch-TensorRT left in PyTorch, and whether a `cuda_graph` is replayed.
+    Args:
+        fn: A runner, a module or a function.
+        *inputs: A call to watch. A function or a result of `torch.compile` needs one.
+
+    Returns:
+        The `backend`, `device` and `precision`, the number of TensorRT `engines`, the `torch_ops`
+        that Torch-TensorRT left in PyTorch, and whether a `cuda_graph` is replayed.
+
+    Example:
+        ```python
+        compiled = torch_tensorrt.compile(model, inputs=[x])
+        assert what_ran(compiled, x).engines == 1
+        ```
     """
     if hasattr(fn, "what_ran"):  # the runners speak for themselves
         return fn.what_ran(*inputs)
     if isinstance(fn, torch.fx.GraphModule):
         return _read_graph(fn)
-    return _read_calls(fn, inputs, _watch(fn, inputs) if inputs else Counter())
+    calls = _watch(fn, inputs) if inputs else Counter()
+    return _read_calls(fn, inputs, calls)
 
 
-def proof_fields(
-    fn: Callable[..., Any],
-    inputs: tuple[Any, ...],
-    output: Any,
-    via: tuple[Any, ...] | None,
-    typed: dict[str, Any],
-) -> dict[str, Any]:
-    """Return a row's account of what ran. Whatever was typed and not seen is marked as supplied."""
-    proof, unseen = what_ran(*(via or (fn, *inputs))), False
+def backend_fields(
+    fn: Callable[..., object],
+    inputs: Inputs,
+    output: object,
+    via: Inputs | None,
+    supplied: Mapping[str, object],
+) -> Row:
+    """Make a row's account of what ran. Whatever was supplied and not seen is marked so.
+
+    Args:
+        fn: The variant.
+        inputs: Its call.
+        output: What it returned.
+        via: `(model, *its_inputs)`, where `fn` is a pipeline around that model.
+        supplied: The caller's fields for the row, which replace those that were seen.
+
+    Returns:
+        Part of a row.
+    """
     if via:
-        entry = via[0] if isfunction(via[0]) else getattr(via[0], "forward", type(via[0]).__call__)
-        calls, code = _watch(fn, inputs), getattr(unwrap(entry), "__code__", None)
-        seen = _read_calls(fn, inputs, calls)
-        unseen = not seen.engines if proof.engines else not (code and calls[code.co_qualname])
-    given, returned = tensors_in(inputs), tensors_in(output)
-    device = proof.device or (returned[0].device.type if returned else "cpu")
-    copies = any(tensor.device.type != device for tensor in given + returned)
-    fields: dict[str, Any] = {
-        "backend": proof.backend,
-        "precision": proof.precision or main_precision(returned) or main_precision(given),
-        "scope": "with host copies" if copies else "on device",
-        "device": device,
-        "ran": repr(proof),
-        "engines": proof.engines,
-        "cuda_graph": proof.cuda_graph,
-    }
-    claims = [key for key in EVIDENCE if typed.get(key, fields[key]) != fields[key]]
-    if fields["precision"] is None and "precision" in claims:
+        model = cast(Callable[..., object], via[0])
+        info = what_ran(model, *via[1:])
+        via_is_unseen = not _is_called_by(fn, inputs, model, info)
+    else:
+        info = what_ran(fn, *inputs)
+        via_is_unseen = False
+
+    fields = _seen_fields(info, inputs, output)
+    claims = [key for key in EVIDENCE if key in supplied and supplied[key] != fields[key]]
+    if fields["precision"] is None and "precision" in claims:  # nothing seen contradicts it
         claims.remove("precision")
-    fields |= {key: typed[key] for key in fields if key in typed}
-    if claims or unseen:
-        fields["ran"] += f" (SUPPLIED, not seen: {', '.join(claims) or 'via'})"
-    return fields | {"proof": "supplied" if claims or unseen else "seen"}
+    if via_is_unseen and not claims:
+        claims = ["via"]
+
+    fields |= {key: supplied[key] for key in fields if key in supplied}
+    if claims:
+        fields["ran"] = f"{fields['ran']} (SUPPLIED, not seen: {', '.join(claims)})"
+    fields["proof"] = "supplied" if claims else "seen"
+    return cast(Row, fields)
 
 
-def _read_calls(
-    fn: Callable[..., Any], inputs: tuple[Any, ...], calls: Counter[str]
-) -> BackendInfo:
+def _seen_fields(info: BackendInfo, inputs: Inputs, output: object) -> dict[str, object]:
+    given = tensors_in(inputs)
+    returned = tensors_in(output)
+    device = info.device
+    if not device:
+        device = returned[0].device.type if returned else "cpu"
+    has_copies = any(tensor.device.type != device for tensor in given + returned)
+    return {
+        "backend": info.backend,
+        "precision": info.precision or main_precision(returned) or main_precision(given),
+        "scope": "with host copies" if has_copies else "on device",
+        "device": device,
+        "ran": repr(info),
+        "engines": info.engines,
+        "cuda_graph": info.cuda_graph,
+    }
+
+
+def _is_called_by(
+    pipeline: Callable[..., object], inputs: Inputs, model: Callable[..., object], info: BackendInfo
+) -> bool:
+    """Watch a pipeline, and say whether it runs an engine or, if the model is none, its code."""
+    calls = _watch(pipeline, inputs)
+    if info.engines:
+        return _read_calls(pipeline, inputs, calls).engines > 0
+    entry = model if isfunction(model) else getattr(model, "forward", type(model).__call__)
+    code = getattr(unwrap(entry), "__code__", None)
+    return code is not None and calls[code.co_qualname] > 0
+
+
+def _read_calls(fn: Callable[..., object], inputs: Inputs, calls: Counter[str]) -> BackendInfo:
+    """Tell the backend from the functions that a call entered."""
+
     def count(ending: str) -> int:
         return sum(number for name, number in calls.items() if name.endswith(ending))
 
-    weights = list(fn.parameters()) if isinstance(fn, torch.nn.Module) else []
+    weights: list[torch.Tensor] = list(fn.parameters()) if isinstance(fn, torch.nn.Module) else []
     tensors = weights or tensors_in(inputs)
-    device, precision = tensors[0].device.type if tensors else None, main_precision(tensors)
-    types = {weight.dtype for weight in weights}
-    precision = next((name for name, dtype in EIGHT_BITS.items() if dtype in types), precision)
-    replayed = count("CUDAGraph.replay") > 0
-    for backend, ending in [
-        ("torch-tensorrt", "TorchTensorRTModule.forward"),
-        ("torch-tensorrt", "tensorrt.execute_engine"),
-        ("tensorrt", ".execute_async_v3"),
-        ("tensorrt", "EngineRunner.__call__"),
-    ]:
-        if engines := count(ending):
-            detail = f"{_count(engines, 'TensorRT engine')} called"
-            return BackendInfo(backend, detail, "cuda", precision, engines, cuda_graph=replayed)
-    if graphs := count("CompiledFxGraph.__call__"):
-        detail = _count(graphs, "Inductor graph")
-        return BackendInfo("torch.compile", detail, device, precision, cuda_graph=replayed)
+    plain = BackendInfo(
+        backend="python",
+        detail="a Python function",
+        device=tensors[0].device.type if tensors else None,
+        precision=_quantized_precision(weights) or main_precision(tensors),
+        cuda_graph=count("CUDAGraph.replay") > 0,
+    )
+    for ending, backend in ENGINE_CALLS.items():
+        engines = count(ending)
+        if engines:
+            detail = f"{_counted(engines, 'TensorRT engine')} called"
+            return replace(plain, backend=backend, detail=detail, device="cuda", engines=engines)
+    graphs = count("CompiledFxGraph.__call__")
+    if graphs:
+        return replace(plain, backend="torch.compile", detail=_counted(graphs, "Inductor graph"))
     if isinstance(fn, torch.nn.Module):
-        return BackendInfo("eager", "PyTorch eager", device, precision, cuda_graph=replayed)
-    return BackendInfo("python", "a Python function", device, precision, cuda_graph=replayed)
+        return replace(plain, backend="eager", detail="PyTorch eager")
+    return plain
 
 
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
+def _quantized_precision(weights: list[torch.Tensor]) -> str | None:
+    types = {weight.dtype for weight in weights}
+    return next((name for name, dtype in EIGHT_BITS.items() if dtype in types), None)
+
+
+def _counted(number: int, noun: str) -> str:
+    return f"1 {noun}" if number == 1 else f"{number} {noun}s"
 
 
 def _read_graph(module: torch.fx.GraphModule) -> BackendInfo:
@@ -117,17 +192,19 @@ def _read_graph(module: torch.fx.GraphModule) -> BackendInfo:
     steps = _steps(module)
     engines = steps.count("engine")
     left = tuple(step for step in steps if step != "engine")
-    detail = _count(engines, "TensorRT engine")
+    detail = _counted(engines, "TensorRT engine")
     if left:
         names = list(dict.fromkeys(left))
-        listed = ", ".join(names[:6]) + (", ..." if len(names) > 6 else "")
-        detail += f"; {_count(len(left), 'operator')} in PyTorch: {listed}"
+        if len(names) > MAX_LISTED_OPERATORS:
+            names[MAX_LISTED_OPERATORS:] = ["..."]
+        detail += f"; {_counted(len(left), 'operator')} in PyTorch: {', '.join(names)}"
     if engines:
         return BackendInfo("torch-tensorrt", detail, "cuda", engines=engines, torch_ops=left)
     return BackendInfo("eager", detail, torch_ops=left)
 
 
 def _steps(module: torch.fx.GraphModule) -> list[str]:
+    """List what a graph runs: the name of each operator or layer, or "engine"."""
     steps = []
     for node in module.graph.nodes:
         if node.op == "call_module":
@@ -144,25 +221,26 @@ def _steps(module: torch.fx.GraphModule) -> list[str]:
     return steps
 
 
-def _watch(fn: Callable[..., Any], inputs: tuple[Any, ...]) -> Counter[str]:
+def _watch(fn: Callable[..., object], inputs: Inputs) -> Counter[str]:
     """Count the functions that one call enters, by name.
 
     PyTorch's profiler would attach to the driver and slow later timings. From Python 3.12 on,
     cProfile does not see TensorRT's methods.
     """
-    calls, before = Counter[str](), sys.getprofile()
+    calls: Counter[str] = Counter()
 
-    def note(frame: Any, event: str, builtin: Any) -> None:
+    def note(frame: FrameType, event: str, builtin: BuiltinFunctionType) -> None:
         if event == "call":
             calls[frame.f_code.co_qualname] += 1
         elif event == "c_return":  # Python 3.12.3 reports no "c_call" for TensorRT's methods
             calls[f"{builtin.__module__}.{builtin.__name__}"] += 1
 
+    earlier_profiler = sys.getprofile()
     with torch.no_grad():
         fn(*inputs)  # anything still to be compiled is compiled now, unwatched
         sys.setprofile(note)
         try:
             fn(*inputs)
         finally:
-            sys.setprofile(before if callable(before) else None)
+            sys.setprofile(earlier_profiler if callable(earlier_profiler) else None)
     return calls

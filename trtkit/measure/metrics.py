@@ -11,7 +11,7 @@ import torch
 from trtkit.errors import BadInput
 from trtkit.measure.rows import Row
 
-Score = Callable[..., Any]
+Score = Callable[..., object]
 Scores = dict[str, Any]  # numbers by name, and any other fields for a row
 
 HIGHER_IS_BETTER = {
@@ -64,7 +64,7 @@ class Metric:
         if self.limit is None or not 0 <= self.limit < math.inf:
             raise BadInput(f"A metric's limit must be a number from 0 up, not {self.limit}.")
 
-    def __call__(self, fn: Callable[..., Any], *inputs: Any) -> Scores:
+    def __call__(self, fn: Callable[..., object], *inputs: object) -> Scores:
         value = self.score(fn, *inputs)
         scores = dict(value) if isinstance(value, Mapping) else {self.name: value}
         if self.name not in scores:
@@ -82,7 +82,7 @@ class Judgment:
         decides: Whether the metric could have failed, and so may excuse a tensor's error.
     """
 
-    fields: dict[str, Any] = field(default_factory=lambda: {"metrics": []})
+    fields: Scores = field(default_factory=lambda: {"metrics": []})
     failure: str | None = None
     decides: bool = False
 
@@ -96,8 +96,20 @@ class _Gate(NamedTuple):
 
 
 @torch.no_grad()
-def run_score(score: Score, fn: Callable[..., Any], inputs: Sequence[Any]) -> Scores:
-    """Call `score(fn, *inputs)`, and return its result as plain numbers."""
+def run_score(score: Score, fn: Callable[..., object], inputs: Sequence[object]) -> Scores:
+    """Call `score(fn, *inputs)`.
+
+    Args:
+        score: A `Metric`, or a function that returns metrics by name.
+        fn: The variant to score.
+        inputs: Its timed call.
+
+    Returns:
+        The scores, as plain numbers.
+
+    Raises:
+        BadInput: If the scores have no names.
+    """
     scores = score(fn, *inputs)
     if not isinstance(scores, Mapping):
         raise BadInput("score must be a Metric, such as Metric('f1', score, limit=0.5).")
@@ -105,7 +117,19 @@ def run_score(score: Score, fn: Callable[..., Any], inputs: Sequence[Any]) -> Sc
 
 
 def judge_scores(score: Score, scores: Scores, baseline: Scores) -> Judgment:
-    """Hold a variant's `scores` to the `baseline`, within the limit that `score` states."""
+    """Hold a variant's scores to a baseline.
+
+    Args:
+        score: What gave the scores, and states their limit.
+        scores: The variant's.
+        baseline: Those to keep up. It is empty if there are none yet.
+
+    Returns:
+        What the scores mean for the variant's row.
+
+    Raises:
+        BadInput: If a familiar metric comes with no limit.
+    """
     judgment = Judgment()
     gate = _gate(score, scores)
     for name, value in scores.items():

@@ -1,6 +1,6 @@
 """A row of a results table: a dict with these fields, and any others that its maker adds."""
 
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, TypedDict, cast
 
 # Two rows may be divided only if they agree on all of these.
 COMPARABLE = ("model", "batch", "scope", "device")
@@ -20,7 +20,12 @@ class Row(TypedDict, total=False):
     reason: Any  # None for a row that passed
     note: str
     median_ms: Any  # None for a row that did not run
+    mean_ms: float
+    p99_ms: float | None
     spread: float
+    per_second: float
+    clock: str
+    samples: int
     first_call_ms: float
     peak_mb: float | None
     memory_mb: float
@@ -44,33 +49,79 @@ class Row(TypedDict, total=False):
     ran: str
     engines: int
     cuda_graph: bool
+    proof: Literal["seen", "supplied"]
     rules: list[str]
-    steps: list[dict[str, Any]]
+    steps: list[dict[str, Any]]  # the search's log
     saved: bool
     saved_ms: float
     save_error: str
 
 
 def passed(row: Row) -> bool:
-    """Say whether a row ran, was timed and passed its check."""
+    """Say whether a row ran, was timed and passed its check.
+
+    Args:
+        row: A row of a `Results`.
+
+    Returns:
+        True if its time may be quoted.
+
+    Example:
+        ```python
+        fastest = min(filter(passed, results.rows), key=lambda row: row["median_ms"])
+        ```
+    """
     return row.get("status", "ok") == "ok" and bool(row.get("median_ms"))
 
 
 def tied(one: Row, other: Row) -> bool:
-    """Say whether the margin between two rows is inside the spread of either."""
-    fast, slow = sorted(row["median_ms"] for row in (one, other))
-    return bool(slow / fast - 1 <= max(row.get("spread") or 0 for row in (one, other)))
+    """Say whether two timed rows are too close to call.
 
+    Args:
+        one: A row.
+        other: A row that may be compared with it.
 
-def failed_row(label: str, backend: str, reason: str, **fields: Any) -> Row:
-    """Return the row of a variant that did not build or run, for `Results.add`.
-
-    `fields` must give its `batch`, and may give any other field of a row.
+    Returns:
+        True if the margin between them is inside the spread of either.
     """
-    row: Any = {"label": label, "backend": backend, "precision": None, **fields}
-    return row | {"status": "failed", "reason": reason, "median_ms": None}
+    fast, slow = sorted([one["median_ms"], other["median_ms"]])
+    spread = max(one.get("spread") or 0, other.get("spread") or 0)
+    return bool(slow / fast - 1 <= spread)
 
 
-def group_of(row: Row) -> tuple[Any, ...]:
-    """Return what a row shares with every row that it may be compared with."""
+def failed_row(label: str, backend: str, reason: str, **fields: object) -> Row:
+    """Make the row of a variant that did not build or run.
+
+    Args:
+        label: The row's name.
+        backend: The backend that was tried.
+        reason: Why it failed.
+        **fields: Its `batch`, which is required, and any other field of a row.
+
+    Returns:
+        A row for `Results.add`.
+
+    Example:
+        ```python
+        try:
+            plan = build_engine("model.onnx")
+        except NbhelpersError as error:
+            results.add(failed_row("TensorRT INT8", "tensorrt", str(error), batch=32))
+        ```
+    """
+    row: Row = {"label": label, "backend": backend, "precision": None}
+    row |= cast(Row, fields)
+    row |= {"status": "failed", "reason": reason, "median_ms": None}
+    return row
+
+
+def group_of(row: Row) -> tuple[object, ...]:
+    """Return what a row shares with every row that it may be compared with.
+
+    Args:
+        row: A row.
+
+    Returns:
+        Its model, batch, scope and device.
+    """
     return tuple(row.get(key) for key in COMPARABLE)

@@ -1,92 +1,150 @@
-"""The one path from a callable to a row: time it, check it, score it, and prove what ran."""
+"""The one path from a callable to a row: time it, check it, score it, and see what ran."""
 
 import copy
 import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import torch
 
 from trtkit.errors import BadInput, WrongAnswer, brief
-from trtkit.measure import checking, metrics
 from trtkit.measure.agreement import compare
+from trtkit.measure.cases import UNLIKE, perturb_inputs
 from trtkit.measure.checking import Check
 from trtkit.measure.compare import DEFAULT_TOLERANCE
-from trtkit.measure.introspect import proof_fields
+from trtkit.measure.introspect import backend_fields
+from trtkit.measure.metrics import Metric, Score, Scores, judge_scores, run_score
+from trtkit.measure.results import Results
 from trtkit.measure.rows import Row
 from trtkit.measure.tensors import DTYPES, tensors_in
 from trtkit.measure.test_inputs import Call, Case, copied, separate_inputs
 from trtkit.measure.timing import Timing, interleave, measure
 
+ROUNDING_RULES = ("sample", "part", "value", "winner")  # those that too few bits can break
+
+Lengths = tuple[int, ...]  # of each input's first axis, or 0 where it has none
+
+
+class _Tried(NamedTuple):
+    """What a row was made with, for when it is timed again."""
+
+    model: object
+    tolerance: float | None
+
 
 class Trial:
-    """Times variants of one function, and checks each against `reference(*inputs)`.
+    """Times variants of one function, and checks each against a reference.
 
-    Every variant is checked on `inputs`, with each of them changed in turn, and on `check_inputs`,
-    a list of further calls. `score` is a `Metric`, or a function that returns metrics by name.
-    `expected` gives the first answer instead of the reference, which may then be None. `tolerance`
-    and `mismatch` are those of `compare`. `fields` go into every row of `results`.
+    Every variant is checked on `inputs`, with each of them changed in turn, and on `check_inputs`.
+    The reference answers each of these calls once, however many variants there are.
+
+    Args:
+        results: The table that gets the rows.
+        reference: Gives the right output for a call: usually the model in FP32. It may be None if
+            `expected` is given.
+        *inputs: The call to time.
+        expected: The right output for `inputs`, in place of the reference's.
+        check_inputs: Further calls to check on, each a tuple or a lone input.
+        score: A `Metric`, or a function `score(fn, *inputs)` that returns metrics by name.
+        tolerance: As for `compare`.
+        mismatch: As for `compare`.
+        **fields: Go into every row, such as `model=`, `scope=` or `batch=`.
+
+    Attributes:
+        input_names: What the rows call the inputs. They are numbered otherwise.
+        further: The cases of `check_inputs` and `also`.
+        caveat: Text that follows the list of what was checked.
+
+    Raises:
+        BadInput: If a call has neither a reference nor an expected output.
 
     Example:
-
+        ```python
         trial = Trial(results, model, x)
         trial.run("Eager FP32", model, x)
         trial.run("TensorRT FP16", runner, x.half())
+        ```
     """
 
     def __init__(
         self,
-        results: Any,  # a Results, whose module imports this one
-        reference: Callable[..., Any] | None,
-        *inputs: Any,
-        expected: Any = None,
-        check_inputs: Sequence[Any] = (),
-        score: metrics.Score | None = None,
+        results: Results,
+        reference: Callable[..., object] | None,
+        *inputs: object,
+        expected: object = None,
+        check_inputs: Sequence[object] = (),
+        score: Score | None = None,
         tolerance: float | None = None,
         mismatch: float = 0.0,
         **fields: Any,
     ) -> None:
-        if not callable(reference) and (expected is None or check_inputs):
+        needs_a_reference = expected is None or bool(check_inputs)
+        if needs_a_reference and not callable(reference):
             raise BadInput("A trial needs a reference to call, such as the model in FP32.")
-        self.results, self.reference, self.fields = results, reference, fields
-        self.inputs, self._expected = copied(inputs), copied(expected)
-        self.tolerance, self.mismatch, self.score = tolerance, mismatch, score
-        self.input_names: Sequence[str] = ()  # for the rows; they are numbered otherwise
+        self.results = results
+        self.reference = reference
+        self.inputs: Call = copied(inputs)
+        self.score = score
+        self.tolerance = tolerance
+        self.mismatch = mismatch
+        self.fields = fields
+        self.input_names: Sequence[str] = ()
         self.further: list[Case] = []
-        self.caveat = ""  # follows the list of what was checked
-        self._cases: dict[tuple[int, ...], list[Case]] = {}
-        self._baselines: dict[tuple[int, ...], dict[str, float]] = {}
-        self._tried: dict[str, tuple[str, float | None]] = {}  # each label's model and tolerance
+        self.caveat = ""
+        self._expected = copied(expected)
+        self._cases: dict[Lengths, list[Case]] = {}
+        self._baselines: dict[Lengths, Scores] = {}
+        self._tried: dict[str, _Tried] = {}  # by label
         self._scopes: dict[tuple[str, int], str] = {}  # by label and function
         for number, call in enumerate(check_inputs, 1):
             self.also(f"check input {number}", call if isinstance(call, tuple) else (call,))
 
     def also(self, name: str, inputs: Call) -> None:
-        """Check every variant on one more call."""
+        """Check every variant on one more call.
+
+        Args:
+            name: What the rows call it.
+            inputs: The call, as the reference takes it.
+        """
         self.further.append(Case(name, copied(inputs), self._answer(inputs)))
 
-    def cases(self, *given: Any) -> list[Case]:
-        """Return the timed and second inputs, cut to the batch of `given`; then the others."""
+    def cases(self, *given: object) -> list[Case]:
+        """List the calls that a variant is checked on, with the reference's outputs.
+
+        Args:
+            *given: A variant's inputs, if it takes only the first rows of the trial's.
+
+        Returns:
+            The timed call and the second inputs, cut to that batch; then the further calls.
+        """
         lengths = _lengths(given or self.inputs)
         if lengths not in self._cases:
-            pairs = zip(self.inputs, lengths, strict=False)
-            inputs = tuple(x[:n] if n and getattr(x, "ndim", 0) else x for x, n in pairs)
-            known = self._expected is not None and lengths == _lengths(self.inputs)
-            expected = self._expected if known else self._answer(inputs)
-            self._cases[lengths] = cases = [Case("the timed input", inputs, expected)]
-            if self.reference is not None:
-                cases += checking.perturb_inputs(cases[0], self._answer, self.input_names)
+            self._cases[lengths] = self._make_cases(lengths)
         return self._cases[lengths] + self.further
 
     def run(
-        self, label: str, fn: Callable[..., Any], *inputs: Any, strict: bool = True, **options: Any
+        self,
+        label: str,
+        fn: Callable[..., object],
+        *inputs: object,
+        strict: bool = True,
+        **options: Any,
     ) -> None:
-        """Add the row of `fn(*inputs)`. A wrong one is kept and, if `strict`, raised.
+        """Time and check a variant, and add its row to the results. A wrong row is kept too.
 
-        `inputs` are the trial's own, or their first rows, in the type and place that `fn` needs.
-        `options` are those of `row`.
+        Args:
+            label: The row's name.
+            fn: The variant.
+            *inputs: The trial's inputs, or their first rows, in the types and on the devices that
+                `fn` needs. By default they are the trial's as they stand.
+            strict: Whether a wrong answer raises.
+            **options: Those of `row`.
+
+        Raises:
+            WrongAnswer: If the variant fails its check, and `strict` is set.
+            BadInput: If the results are recorded ones.
         """
         self.results.require_live()
         row = self.row(label, fn, *inputs, **options)
@@ -97,95 +155,158 @@ class Trial:
     def row(
         self,
         label: str,
-        fn: Callable[..., Any],
-        *inputs: Any,
+        fn: Callable[..., object],
+        *inputs: object,
         via: Call | None = None,
         tolerance: float | None = None,
         seconds: float = 0.5,
         repetitions: int | None = None,
-        **fields: Any,
+        **fields: object,
     ) -> Row:
-        """Time and check `fn(*inputs)`, and return its row without adding it to the results.
+        """Time and check a variant, without adding it to the results.
 
-        Where `fn` wraps a model, `via=(model, *its_inputs)` names it. `tolerance` replaces the
-        trial's, `seconds` and `repetitions` are those of `measure`, and `fields` go into the row.
+        Args:
+            label: The row's name.
+            fn: The variant.
+            *inputs: As for `run`.
+            via: `(model, *its_inputs)`, where `fn` is a pipeline around that model. The row then
+                names the model's backend.
+            tolerance: Replaces the trial's.
+            seconds: As for `measure`.
+            repetitions: As for `measure`.
+            **fields: Go into the row. They cannot replace the outcome of its check.
+
+        Returns:
+            The row.
         """
-        fields, inputs = self.fields | fields, inputs or self.inputs
-        self._tried[label] = fields.get("model", self.results.model), tolerance
-        given = copied(inputs)
-        options: Any = {"seconds": seconds, "repetitions": repetitions}
-        timing = measure(fn, *given, batch=fields.get("batch"), **options)
-        if _differ(given, inputs):
-            timing = measure(
-                lambda *call: fn(*copied(call)), *inputs, batch=timing.batch, **options
-            )
-            fields = {"note": "It changes its input, so each timed call copies it first", **fields}
-        row: Any = {"label": label, "batch": timing.batch, **_timing_fields(timing), **fields}
+        inputs = inputs or self.inputs
+        given = self.fields | fields
+        self._tried[label] = _Tried(given.get("model", self.results.model), tolerance)
+        batch = cast(int | None, given.get("batch"))
+        timing, copies_its_input = _time(fn, inputs, batch, seconds, repetitions)
+        if copies_its_input:
+            note = "It changes its input, so each timed call copies it first"
+            given = {"note": note} | given
+
         outcome = self.judge(fn, *inputs, tolerance=tolerance, timing=timing)
-        row |= proof_fields(fn, copied(inputs), timing.output, via, fields) | outcome
+        backend = backend_fields(fn, copied(inputs), timing.output, via=via, supplied=given)
+        row: Row = {"label": label, "batch": timing.batch}
+        row |= _timing_fields(timing)
+        row |= cast(Row, given)
+        row |= backend
+        row |= outcome
         self._scopes[label, id(fn)] = row["scope"]
-        if not self.score and row["broken"] in ("sample", "part", "value", "winner"):
+        if not self.score and row["broken"] in ROUNDING_RULES:
             first = self.cases(*inputs)[0]
             row["reason"] += self._pytorchs_error(first, row["precision"], tolerance)
         return row
 
-    def judge(self, fn: Callable[..., Any], *inputs: Any, **options: Any) -> Row:
-        """Check and score `fn`, with no timing. Return a `status`, a `reason` and the evidence."""
-        check = self._check(fn, inputs or self.inputs, **options)
-        scores, failure = self._score(check) if self.score else ({}, check.failure)
-        outcome: Row = {"status": "wrong" if failure else "ok", "reason": failure}
-        return {**self._evidence(check), **scores, **outcome}
-
-    def check(
+    def judge(
         self,
-        fn: Callable[..., Any],
-        *inputs: Any,
+        fn: Callable[..., object],
+        *inputs: object,
         tolerance: float | None = None,
         timing: Timing | None = None,
-    ) -> dict[str, Any]:
-        """Check `fn` on every case. No metric can excuse a `failure` that is `fatal`."""
-        check = self._check(fn, inputs or self.inputs, tolerance, timing)
-        return {**self._evidence(check), "failure": check.failure, "fatal": check.fatal}
+    ) -> Row:
+        """Check and score a variant, without timing it.
 
-    def race(self, finalists: Mapping[str, Call], **options: Any) -> None:
-        """Time rows again, taking turns, so that they share the card's temperature and clocks.
+        Args:
+            fn: The variant.
+            *inputs: As for `run`.
+            tolerance: Replaces the trial's.
+            timing: An earlier timing of the same call, whose last output is checked first.
 
-        Each entry is `label: (fn, *inputs)`. `options` are `seconds` and `repetitions`. Each
-        function is checked again, and a wrong one makes its row wrong, with a warning.
+        Returns:
+            Part of a row: its `status`, its `reason`, its scores, and what was checked.
         """
-        calls = [(fn, *copied(tuple(inputs))) for fn, *inputs in finalists.values()]
-        for label, timing in zip(finalists, interleave(calls, **options), strict=True):
-            fn, *inputs = finalists[label]
-            untried = self.fields.get("model", self.results.model), None
-            model, tolerance = self._tried.get(label, untried)
-            where = {"model": model, "batch": self.fields.get("batch", timing.batch)}
-            if scope := self._scopes.get((label, id(fn)), self.fields.get("scope")):
-                where["scope"] = scope
-            row = self.results.row(label, **where)
-            first_run = {"first_call_ms": row["first_call_ms"], "peak_mb": row["peak_mb"]}
-            row |= _timing_fields(timing) | first_run | {"interleaved": True}
-            check = self._check(fn, tuple(inputs), tolerance)
-            if failure := self._score(check)[1] if check.failure and self.score else check.failure:
-                row |= self._evidence(check) | {"status": "wrong", "reason": failure}
+        check = self._check(fn, inputs or self.inputs, tolerance, timing)
+        scores, failure = self._score(check)
+        row = self._evidence(check)
+        row |= cast(Row, scores)
+        row["status"] = "wrong" if failure else "ok"
+        row["reason"] = failure
+        return row
+
+    def race(
+        self,
+        finalists: Mapping[str, Call],
+        *,
+        seconds: float = 0.3,
+        repetitions: int | None = None,
+        rounds: int = 5,
+    ) -> None:
+        """Time rows again, taking turns, so that they share the GPU's temperature and clocks.
+
+        Each function is checked again. A wrong one makes its row wrong, with a warning.
+
+        Args:
+            finalists: `{label: (fn, *inputs)}`, for rows that are in the results already.
+            seconds: About how long to sample each.
+            repetitions: An exact number of samples for each, in place of `seconds`.
+            rounds: How many turns each gets.
+
+        Raises:
+            BadInput: If a label does not name one row.
+        """
+        calls = [(call[0], *copied(tuple(call[1:]))) for call in finalists.values()]
+        timings = interleave(calls, seconds=seconds, repetitions=repetitions, rounds=rounds)
+        for (label, call), timing in zip(finalists.items(), timings, strict=True):
+            fn = call[0]
+            untried = _Tried(self.fields.get("model", self.results.model), tolerance=None)
+            tried = self._tried.get(label, untried)
+            row = self._row_of(label, fn, tried.model, timing.batch)
+            _retime(row, timing)
+
+            check = self._check(fn, tuple(call[1:]), tried.tolerance)
+            if not check.failure:
+                continue
+            _, failure = self._score(check)
+            if failure:
+                row |= self._evidence(check)
+                row["status"] = "wrong"
+                row["reason"] = failure
                 warnings.warn(f"{label} was wrong in the race. {failure}", stacklevel=2)
 
+    def _row_of(self, label: str, fn: Callable[..., object], model: object, batch: int) -> Row:
+        where = {"model": model, "batch": self.fields.get("batch", batch)}
+        scope = self._scopes.get((label, id(fn)), self.fields.get("scope"))
+        if scope:
+            where["scope"] = scope
+        return self.results.row(label, **where)
+
+    def _make_cases(self, lengths: Lengths) -> list[Case]:
+        inputs = _first_rows(self.inputs, lengths)
+        is_known = self._expected is not None and lengths == _lengths(self.inputs)
+        expected = self._expected if is_known else self._answer(inputs)
+        first = Case("the timed input", inputs, expected)
+        if self.reference is None:
+            return [first]
+        return [first, *perturb_inputs(first, self._answer, self.input_names)]
+
     @torch.no_grad()
-    def _answer(self, inputs: Call) -> Any:
-        assert self.reference is not None
+    def _answer(self, inputs: Call) -> object:
+        if self.reference is None:
+            raise BadInput("A trial with no reference has an answer only for its whole inputs.")
         return copied(self.reference(*copied(inputs)))
 
     @torch.no_grad()
     def _check(
         self,
-        fn: Callable[..., Any],
+        fn: Callable[..., object],
         inputs: Call,
-        tolerance: float | None = None,
+        tolerance: float | None,
         timing: Timing | None = None,
     ) -> Check:
         first, *others = self.cases(*inputs)
-        output = copied(timing.output if timing else fn(*copied(inputs)))
-        tolerance = self.tolerance if tolerance is None else tolerance
-        check = Check(fn, inputs, tolerance, self.mismatch, first, output)
+        output = timing.output if timing else fn(*copied(inputs))
+        check = Check(
+            fn=fn,
+            inputs=inputs,
+            tolerance=self.tolerance if tolerance is None else tolerance,
+            mismatch=self.mismatch,
+            first=first,
+            first_output=copied(output),
+        )
         check.repeated_calls()
         if self.reference is None:
             check.follows_its_input()
@@ -195,22 +316,19 @@ class Trial:
 
     def _evidence(self, check: Check) -> Row:
         """Return the fields of a row that say what was checked, and how close it came."""
-        (worst, case), cases = check.worst, self.cases(*check.inputs)
-        mattered = [name for c in cases if c.effect > DEFAULT_TOLERANCE for name in c.varied]
-        error = worst.error if math.isfinite(worst.error) else None
-        checked = ", ".join(check.names) + self.caveat
-        if mattered and len(separate_inputs(self.inputs)[0]) > 1:
-            checked += f"; seen to matter: {', '.join(mattered)}"
-        if all(agreement.tiny for agreement, _ in check.found):
-            checked += "; an output's reference is so near 0 that agreeing proves little"
-        if unchecked := self._reference_ignores_its_input(cases, check.found[0][0].tolerance):
+        worst, case = check.worst
+        error = _finite_or_none(worst.error)
+        checked = self._what_was_checked(check)
+        unchecked = self._reference_ignores_its_input(check)
+        if unchecked:
             checked = "UNCHECKED: the reference ignores its input, so agreeing proves nothing"
-            error = None if worst else error
+            if worst:
+                error = None
         return {
             "error": error,
-            "tolerance": worst.tolerance if math.isfinite(worst.tolerance) else None,
+            "tolerance": _finite_or_none(worst.tolerance),
             "broken": worst.broken,
-            "checks": len(check.found),
+            "checks": len(check.findings),
             "checked": checked,
             "unchecked": unchecked,
             "worst": f"{case.name} {worst.where}".strip(),
@@ -218,48 +336,62 @@ class Trial:
             "excused": check.excused,
         }
 
-    def _reference_ignores_its_input(self, cases: list[Case], tolerance: float) -> bool:
-        first, limit = cases[0], min(tolerance, checking.UNLIKE)
+    def _what_was_checked(self, check: Check) -> str:
+        text = ", ".join(check.names) + self.caveat
+        mattered: list[str] = []
+        for case in self.cases(*check.inputs):
+            if case.effect > DEFAULT_TOLERANCE:
+                mattered += case.varied
+        values, _ = separate_inputs(self.inputs)
+        if mattered and len(values) > 1:
+            text += f"; seen to matter: {', '.join(mattered)}"
+        if all(finding.comparison.tiny for finding in check.findings):
+            text += "; an output's reference is so near 0 that agreeing proves little"
+        return text
+
+    def _reference_ignores_its_input(self, check: Check) -> bool:
+        first = check.first
         if self.reference is None or not tensors_in(first.inputs):
             return False
+        limit = min(check.findings[0].comparison.tolerance, UNLIKE)
+        if any(case.effect > limit for case in self.cases(*check.inputs)):
+            return False
         alike = [case for case in self.further if _shapes(case.inputs) == _shapes(first.inputs)]
-        return all(case.effect <= limit for case in cases) and all(
-            compare(case.expected, first.expected, limit) for case in alike
-        )
+        return all(compare(case.expected, first.expected, limit) for case in alike)
 
-    def _score(self, check: Check) -> tuple[Any, str | None]:
+    def _score(self, check: Check) -> tuple[Scores, str | None]:
         """Score a variant. Return the scores, and why it fails the metric or else the check."""
-        assert self.score is not None
-        scores = metrics.run_score(self.score, check.fn, copied(check.inputs))
-        lengths = _lengths(check.inputs)
-        if lengths not in self._baselines:
-            self._baselines[lengths] = self._reference_scores(check, scores)
-        if not self._baselines[lengths] and not check.failure:  # the next best thing to a reference
-            self._baselines[lengths] = scores
-        judgment = metrics.judge_scores(self.score, scores, self._baselines[lengths])
-        if judgment.failure and not check.fatal:
+        if not self.score:
+            return {}, check.failure
+        scores = run_score(self.score, check.fn, copied(check.inputs))
+        judgment = judge_scores(self.score, scores, self._baseline(self.score, check, scores))
+        if check.fatal:
+            return judgment.fields, check.failure
+        if judgment.failure:
             return judgment.fields, judgment.failure
-        if judgment.decides and not check.fatal:
+        if judgment.decides:
             check.excuse()
         return judgment.fields, check.failure
 
-    def _reference_scores(self, check: Check, scores: dict[str, Any]) -> dict[str, Any]:
-        reference: Any = self.reference
-        inputs = check.first.inputs
-        if isinstance(self.score, metrics.Metric) and self.score.baseline is not None:
-            return {self.score.name: self.score.baseline}
-        if reference is None or self.score is None:
+    def _baseline(self, score: Score, check: Check, scores: Scores) -> Scores:
+        """Return the scores to keep up: the reference's, or else the first right variant's."""
+        lengths = _lengths(check.inputs)
+        if lengths not in self._baselines:
+            self._baselines[lengths] = self._reference_scores(score, check, scores)
+        if not self._baselines[lengths] and not check.failure:
+            self._baselines[lengths] = scores
+        return self._baselines[lengths]
+
+    def _reference_scores(self, score: Score, check: Check, scores: Scores) -> Scores:
+        if isinstance(score, Metric) and score.baseline is not None:
+            return {score.name: score.baseline}
+        if self.reference is None:
             return {}
-        if reference is check.fn:
+        if self.reference is check.fn:
             return scores
         try:
-            # A whole data set would take long on the CPU, where a reference is often kept.
-            ours, theirs = ([x.device for x in tensors_in(call)] for call in (inputs, check.inputs))
-            is_module = isinstance(reference, torch.nn.Module)
-            if is_module and ours != theirs and theirs[0].type != "cpu":
-                reference = copy.deepcopy(reference).to(theirs[0])
-                inputs = tuple(x.to(theirs[0]) if torch.is_tensor(x) else x for x in inputs)
-            return metrics.run_score(self.score, reference, copied(inputs))
+            reference, inputs = _on_the_variants_gpu(self.reference, check)
+            return run_score(score, reference, copied(inputs))
         except Exception as error:  # the user's score may suit only the variants
             warnings.warn(
                 f"The reference could not be scored, so the first variant that agrees with it sets "
@@ -268,32 +400,101 @@ class Trial:
             )
             return {}
 
-    def _pytorchs_error(self, case: Case, precision: str, tolerance: float | None) -> str:
-        """Say how far PyTorch itself is in this precision, which no back end can much improve."""
-        if precision in ("fp16", "bf16") and isinstance(self.reference, torch.nn.Module):
-            with suppress(Exception), torch.no_grad():
-                dtype = DTYPES[precision]
-                model = copy.deepcopy(self.reference).to(dtype)
-                inputs = [x.to(dtype) if x.is_floating_point() else x for x in case.inputs]
-                error = compare(model(*copied(inputs)), case.expected, tolerance).error
-                return f". PyTorch's own {precision.upper()} error is {error:.1e}"
+    def _pytorchs_error(self, case: Case, precision: str | None, tolerance: float | None) -> str:
+        """Say how far PyTorch itself is in this precision, which no backend can much improve."""
+        if precision not in ("fp16", "bf16") or not isinstance(self.reference, torch.nn.Module):
+            return ""
+        with suppress(Exception), torch.no_grad():  # not every model runs in every type
+            dtype = DTYPES[precision]
+            model = copy.deepcopy(self.reference).to(dtype)
+            inputs = [x.to(dtype) if x.is_floating_point() else x for x in case.inputs]
+            error = compare(model(*copied(inputs)), case.expected, tolerance).error
+            return f". PyTorch's own {precision.upper()} error is {error:.1e}"
         return ""
 
 
-def _lengths(inputs: Call) -> tuple[int, ...]:
+def _time(
+    fn: Callable[..., object],
+    inputs: Call,
+    batch: int | None,
+    seconds: float,
+    repetitions: int | None,
+) -> tuple[Timing, bool]:
+    """Time a call. Return also whether `fn` changes its input, and so was timed on fresh copies."""
+
+    def on_copies(*call: object) -> object:
+        return fn(*copied(call))
+
+    private = copied(inputs)
+    timing = measure(fn, *private, batch=batch, seconds=seconds, repetitions=repetitions)
+    if _is_unchanged(private, inputs):
+        return timing, False
+    timing = measure(on_copies, *inputs, batch=batch, seconds=seconds, repetitions=repetitions)
+    return timing, True
+
+
+def _is_unchanged(after: Call, before: Call) -> bool:
+    for x, y in zip(tensors_in(after), tensors_in(before), strict=False):
+        if x.shape != y.shape or not x.allclose(y, rtol=0, atol=0, equal_nan=True):
+            return False
+    return True
+
+
+def _timing_fields(timing: Timing) -> Row:
+    return {
+        "median_ms": timing.median_ms,
+        "mean_ms": timing.mean_ms,
+        "p99_ms": timing.p99_ms,
+        "spread": timing.spread,
+        "first_call_ms": timing.first_call_ms,
+        "per_second": timing.per_second,
+        "peak_mb": timing.peak_mb,
+        "clock": timing.clock,
+        "samples": len(timing.samples_ms),
+    }
+
+
+def _retime(row: Row, timing: Timing) -> None:
+    """Give a row new times. Its first call and its peak memory stay those of its first run."""
+    fields = _timing_fields(timing)
+    del fields["first_call_ms"]
+    del fields["peak_mb"]
+    row |= fields
+    row["interleaved"] = True
+
+
+def _on_the_variants_gpu(
+    reference: Callable[..., object], check: Check
+) -> tuple[Callable[..., object], Call]:
+    """Move a copy of the reference, and its inputs: a whole data set would take long on a CPU."""
+    inputs = check.first.inputs
+    own_devices = [x.device for x in tensors_in(inputs)]
+    devices = [x.device for x in tensors_in(check.inputs)]
+    if not isinstance(reference, torch.nn.Module) or own_devices == devices:
+        return reference, inputs
+    device = devices[0]
+    if device.type == "cpu":
+        return reference, inputs
+    moved = tuple(x.to(device) if torch.is_tensor(x) else x for x in inputs)
+    return copy.deepcopy(reference).to(device), moved
+
+
+def _lengths(inputs: Call) -> Lengths:
     return tuple(len(x) if getattr(x, "ndim", 0) else 0 for x in inputs)
+
+
+def _first_rows(inputs: Call, lengths: Lengths) -> Call:
+    cut = []
+    for x, length in zip(inputs, lengths, strict=False):
+        has_rows = length > 0 and getattr(x, "ndim", 0) > 0
+        cut.append(x[:length] if has_rows else x)
+    return tuple(cut)
 
 
 def _shapes(inputs: Call) -> list[torch.Size]:
     return [x.shape for x in tensors_in(inputs)]
 
 
-def _differ(after: Call, before: Call) -> bool:
-    pairs = zip(tensors_in(after), tensors_in(before), strict=False)
-    return not all(x.shape == y.shape and x.allclose(y, 0, 0, equal_nan=True) for x, y in pairs)
-
-
-def _timing_fields(timing: Timing) -> Any:
-    names = ("median_ms", "mean_ms", "p99_ms", "spread", "first_call_ms", "per_second", "peak_mb")
-    fields = {name: getattr(timing, name) for name in names}
-    return fields | {"clock": timing.clock, "samples": len(timing.samples_ms)}
+def _finite_or_none(value: float) -> float | None:
+    """JSON has no infinity."""
+    return value if math.isfinite(value) else None
