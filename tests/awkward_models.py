@@ -15,9 +15,10 @@ class Does(nn.Module):
         super().__init__()
         self.step = step
         for name, layer in layers.items():
-            self.register_buffer(name, layer) if torch.is_tensor(layer) else setattr(
-                self, name, layer
-            )
+            if torch.is_tensor(layer):
+                self.register_buffer(name, layer)
+            else:
+                setattr(self, name, layer)
         self.eval()
 
     def forward(self, x, y=None):

@@ -36,7 +36,9 @@ def no_warm_up(request, monkeypatch):
 def exporters_tables_are_built_once():
     """PyTorch lists its operators and their translations anew for each export, in about a second.
 
-    The notebooks, and commands in a process of their own, still run the exporter as it comes.
+    The tests export many hundreds of times, so these three patches of its private parts save
+    minutes. If a release of PyTorch breaks one, delete it: the tests only become slower.
+    The notebooks, and commands in a process of their own, run the exporter as it comes.
     """
     from torch._export import utils
     from torch.onnx._internal.exporter._registration import ONNXRegistry
@@ -114,7 +116,8 @@ class Scorer(torch.nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.embed, self.dense = torch.nn.Embedding(50, 16), torch.nn.Linear(16, 4)
+        self.embed = torch.nn.Embedding(50, 16)
+        self.dense = torch.nn.Linear(16, 4)
 
     def forward(self, tokens, weights):
         hidden = self.embed(tokens) * weights[..., None]

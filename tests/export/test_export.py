@@ -1,3 +1,7 @@
+"""What `export_onnx` writes, and how it explains a refusal."""
+
+from dataclasses import replace
+
 import onnx
 import pytest
 import torch
@@ -5,16 +9,17 @@ import torch.nn.functional as F
 from awkward_models import Does
 from torch import nn
 
-from nbhelpers import NbhelpersError, OrtRunner, Results, cast, compare, export_onnx
-from trtkit.bench.subjects import subject_of
-from trtkit.export.inputs import as_ranges, follow
+from nbhelpers import NbhelpersError, OrtRunner, cast, compare, export_onnx
+from trtkit.export.dynamic_axes import multiples
+from trtkit.export.inputs import ModelInputs, as_ranges
 from trtkit.export.onnx_file import OnnxFile
-from trtkit.runtime.engine import InputSpec
+from trtkit.runtime.input_spec import InputSpec
 
 
 def test_export_is_repeatable_and_holds_no_paths(tmp_path):
     model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.Flatten(), nn.Linear(144, 5)).eval().half()
-    x, shapes = torch.randn(1, 3, 8, 8).half(), {"input": [(n, 3, 8, 8) for n in (1, 2, 4)]}
+    x = torch.randn(1, 3, 8, 8).half()
+    shapes = {"input": [(n, 3, 8, 8) for n in (1, 2, 4)]}
     first, second = (export_onnx(model, x, tmp_path / name, shapes) for name in ("a", "b/c"))
     assert first.read_bytes() == second.read_bytes()
     assert b".py" not in first.read_bytes()
@@ -53,7 +58,8 @@ def test_failures_are_explained_and_write_nothing(tmp_path, model, inputs, shape
 
 
 def test_whole_numbers_narrow_only_if_they_fit():
-    spec, cpu = InputSpec("ids", torch.int32, (1,), (4,)), torch.device("cpu")
+    spec = InputSpec("ids", torch.int32, (1,), (4,))
+    cpu = torch.device("cpu")
     assert spec.validate_input(torch.tensor([7]), cpu).dtype == torch.int32
     with pytest.raises(NbhelpersError, match="do not fit"):
         spec.validate_input(torch.tensor([2**40]), cpu)
@@ -68,36 +74,25 @@ def test_folding_batch_norm_keeps_bf16(tmp_path, monkeypatch):
     assert {tensor.data_type for tensor in graph.initializer} == {onnx.TensorProto.BFLOAT16}
 
 
-def test_a_torchscript_model_is_refused_with_the_cure(tmp_path):
+def test_a_torchscript_model_is_refused_with_the_fix(tmp_path):
     model = cast(torch.jit.script(nn.Linear(4, 2)), torch.float32)
     with pytest.raises(NbhelpersError, match=r"TorchScript.*nn\.Module that it was made from"):
         export_onnx(model, torch.ones(1, 4), tmp_path / "m.onnx")
 
 
 def test_positions_are_those_of_forward_whatever_the_order_of_a_dict(tmp_path):
-    model, (x, y) = Does(lambda _, x, y: x - 2 * y), torch.randn(2, 3, 8)
+    model = Does(lambda _, x, y: x - 2 * y)
+    x, y = torch.randn(2, 3, 8)
     runner = OrtRunner(export_onnx(model, {"y": y, "x": x}, tmp_path / "m.onnx"))
     assert compare(runner(x, y), model(x, y))
 
 
-def test_only_inputs_that_share_an_axis_follow_its_range():
-    ranges = {"ids": [[1, 4], [8, 64], [32, 256]]}
-    examples = {"ids": (2, 9), "mask": (2, 9), "lengths": (2,), "table": (5, 2), "gain": ()}
-    assert follow(ranges, examples) == {
-        "ids": ranges["ids"],
-        "mask": ranges["ids"],
-        "lengths": [[1], [8], [32]],
-    }
-
-
-def test_a_model_that_takes_only_multiples_is_checked_at_sizes_that_fit(tmp_path):
-    def subject(step):
-        shapes = {"x": [(1, 1, 30, 30), (1, 1, 64, 64), (2, 1, 128, 128)]}
-        made = subject_of(Does(step), torch.randn(1, 1, 64, 64), shapes, "cpu", tmp_path)
-        return made.trial(Results(), ()), made.inputs.multiples
-
-    trial, multiples = subject(lambda _, x, y: x + F.interpolate(F.max_pool2d(x, 4), None, 4))
-    assert multiples == {("x", 2): 4, ("x", 3): 4}
-    sides = [tuple(case.inputs[0].shape[2:]) for case in trial.further]
+def test_a_model_that_takes_only_multiples_is_checked_at_sizes_that_fit():
+    shapes = {"x": [(1, 1, 30, 30), (1, 1, 64, 64), (1, 1, 128, 128)]}
+    inputs = ModelInputs({"x": torch.randn(1, 1, 64, 64)}, shapes)
+    found = multiples(lambda x: x + F.interpolate(F.max_pool2d(x, 4), None, 4), inputs)
+    assert found == {("x", 2): 4, ("x", 3): 4}
+    calls = replace(inputs, multiples=found).across_the_range()
+    sides = [tuple(x.shape[2:]) for _, (x,) in calls]
     assert sides == [(32, 32), (128, 128), (52, 52), (32, 128)]
-    assert subject(lambda _, x, y: F.max_pool2d(x, 4))[1] == {}
+    assert multiples(lambda x: F.max_pool2d(x, 4), inputs) == {}

@@ -72,19 +72,21 @@ def test_constants_stay_and_outputs_keep_their_names(tmp_path):
         def forward(self, x, mask=None, gain=1.0, flip=False):
             return {"scores": x.flip(1) * gain if flip else x, "x": x + (mask is None)}
 
-    model, x = Options().eval(), torch.randn(2, 8)
+    model = Options().eval()
+    x = torch.randn(2, 8)
     for given in [(x, None, 3.0, True), {"flip": True, "x": x, "gain": 3.0}]:
         path = export_onnx(model, given, tmp_path / "m.onnx")
         assert [value.name for value in OnnxFile(path).model.graph.output] == ["scores", "x_out"]
         assert compare(OrtRunner(path)(x), model(x, None, 3.0, True))
 
 
-def test_a_half_precision_spectrum_comes_with_a_cure():
+def test_a_half_precision_spectrum_comes_with_a_fix():
     assert "need FP32" in explain(KeyError(torch.complex32))  # as the exporter fails, from a GPU
 
 
 def test_a_loaded_program_exports_in_fp16(tmp_path):
-    model, x = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4)).eval(), torch.randn(2, 3, 8, 8)
+    model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4)).eval()
+    x = torch.randn(2, 3, 8, 8)
     torch.export.save(torch.export.export(model, (x,)), tmp_path / "m.pt2")
     loaded = cast(torch.export.load(tmp_path / "m.pt2").module(), torch.float16)
     assert compare(OrtRunner(export_onnx(loaded, x.half(), tmp_path / "m.onnx"))(x), model(x))
@@ -101,7 +103,7 @@ def test_a_loaded_program_exports_in_fp16(tmp_path):
         (lambda _, x, y: F.fold(x, (4, 4), 2, stride=2), torch.rand(1, 8, 4), "Col2Im.*shuffle"),
     ],
 )
-def test_what_tensorrt_rtx_cannot_build_comes_with_a_cure(step, x, said, tmp_path):
+def test_what_tensorrt_rtx_cannot_build_comes_with_a_fix(step, x, said, tmp_path):
     pytest.importorskip("tensorrt_rtx")
     with pytest.raises(NbhelpersError, match=f"(?s){said}") as refused:
         build_engine(export_onnx(Does(step), x, tmp_path / "m.onnx", check=False))
@@ -128,28 +130,34 @@ def test_a_shared_axis_that_differs_names_both_inputs(scorer, tmp_path):
 class Head(nn.Conv2d):
     """Caches its grid over the class's defaults, as YOLOv8's head does."""
 
-    seen, grid = None, torch.empty(0)
+    seen = None
+    grid = torch.empty(0)
 
     def forward(self, x):
         y = super().forward(x)
         if self.seen != y.shape:
-            self.seen, self.grid = y.shape, torch.arange(y.shape[2] * y.shape[3]).to(y)
+            self.seen = y.shape
+            self.grid = torch.arange(y.shape[2] * y.shape[3]).to(y)
             self.history.append(self.grid)
         return y.flatten(2) + self.grid
 
 
 @pytest.mark.parametrize("shapes", [None, {"x": [(n, 3, 32, 32) for n in (1, 2, 4)]}])
 def test_a_model_that_caches_exports_and_is_left_as_it_was(shapes, tmp_path):
-    model, x = Head(3, 6, 8, 8).eval(), torch.rand(1, 3, 32, 32)
+    model = Head(3, 6, 8, 8).eval()
+    x = torch.rand(1, 3, 32, 32)
     model.history = []
     runner = OrtRunner(export_onnx(model, x, tmp_path / "m.onnx", shapes))
-    assert (model.seen, model.history, model.weight.requires_grad) == (None, [], True)
+    assert model.seen is None
+    assert model.history == []
+    assert model.weight.requires_grad
     assert type(model(x)) is torch.Tensor
     assert compare(runner(x), model(x))
 
 
 def test_a_model_that_cannot_be_copied_still_exports(tmp_path):
-    model, x = Does(lambda _, x, y: x.tanh(), lock=threading.Lock()), torch.randn(2, 4)
+    model = Does(lambda _, x, y: x.tanh(), lock=threading.Lock())
+    x = torch.randn(2, 4)
     assert compare(OrtRunner(export_onnx(model, x, tmp_path / "m.onnx"))(x), x.tanh())
 
 
@@ -171,7 +179,7 @@ def test_an_input_that_is_handed_back_keeps_its_name(tmp_path):
 @pytest.mark.parametrize(
     "shapes", [None, {"x": [(1, 2, 8), (3, 6, 8), (4, 12, 8)], "y": [(1,), (3,), (4,)]}]
 )
-def test_packed_sequences_are_refused_with_the_cure(kind, shapes, tmp_path):
+def test_packed_sequences_are_refused_with_the_fix(kind, shapes, tmp_path):
     def last_state(m, x, lengths):
         packed = nn.utils.rnn.pack_padded_sequence(x, lengths, True, enforce_sorted=False)
         return m.rnn(packed)[1][0][-1]

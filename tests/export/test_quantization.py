@@ -21,11 +21,12 @@ from nbhelpers import (
     cast,
     compare,
     export_onnx,
-    machine,
     quantize,
     quantize_int8,
 )
 from nbhelpers.vision import PHOTOS, load_classifier
+from trtkit import machine
+from trtkit.export import qdq
 from trtkit.export.onnx_file import OnnxFile
 from trtkit.runtime import libraries
 
@@ -72,9 +73,10 @@ def builds_eight_bits():
 
 
 @pytest.mark.parametrize(("precision", "dtype"), [("int8", torch.float16), ("fp8", torch.float32)])
-def test_a_model_of_two_inputs_is_quantised_and_exported(precision, dtype, tmp_path):
+def test_a_model_of_two_inputs_is_quantized_and_exported(precision, dtype, tmp_path):
     model, call = first_token()
-    quantized, given = quantize(model, [call(), call(3)], precision), call()
+    quantized = quantize(model, [call(), call(3)], precision)
+    given = call()
     assert type(model.layers[0]) is nn.Linear
     assert 1e-3 < compare(quantized(*given), model(*given)).error < 0.15
     inputs = given[0], given[1].to(dtype)
@@ -114,18 +116,16 @@ def test_modelopts_own_recipes_export_with_a_scale_for_each_channel(recipe, tmp_
     assert compare(OrtRunner(path)(x), quantized(x))
 
 
-def test_a_file_that_is_not_the_quantised_model_is_refused(tmp_path, monkeypatch):
-    from trtkit.export import quantization as eight_bits
-
-    right = eight_bits._q_dq
-    monkeypatch.setattr(eight_bits, "_q_dq", lambda x, amax, *rest: right(x, amax, 8, 4))
+def test_a_file_that_is_not_the_quantized_model_is_refused(tmp_path, monkeypatch):
+    right = qdq._q_dq
+    monkeypatch.setattr(qdq, "_q_dq", lambda x, amax, *rest: right(x, amax, 8, 4))
     x = torch.randn(8, 32)
     with pytest.raises(NbhelpersError, match="changes the model's answers"):
         export_onnx(quantize(mlp(), [x]), x, tmp_path / "m.onnx")
 
 
 @pytest.mark.builder
-def test_scales_for_each_channel_in_fp16_are_refused_with_the_cure(tmp_path):
+def test_scales_for_each_channel_in_fp16_are_refused_with_the_fix(tmp_path):
     pytest.importorskip("tensorrt_rtx")
     x = torch.randn(8, 32)
     half = cast(by_modelopt(mlp(), x, "INT8_DEFAULT_CFG"), torch.float16)
@@ -140,16 +140,18 @@ def test_fp8_needs_ada(monkeypatch):
         libraries.require_card_for("fp8")
 
 
-def test_a_file_of_two_inputs_is_quantised(tmp_path):
+def test_a_file_of_two_inputs_is_quantized(tmp_path):
     model, call = first_token()
-    path = export_onnx(model, given := call(), tmp_path / "m.onnx")
+    given = call()
+    path = export_onnx(model, given, tmp_path / "m.onnx")
     by_name = dict(zip("yx", reversed(call()), strict=True))
     int8 = quantize_int8(path, [given, by_name], tmp_path / "int8.onnx")
     assert 1e-3 < compare(OrtRunner(int8)(*given), model(*given)).error < 0.1
 
 
 def test_with_no_data_or_no_judge_it_is_refused_before_any_work():
-    model, x = Does(lambda *_: pytest.fail("the model ran")), torch.ones(2, 32)
+    model = Does(lambda *_: pytest.fail("the model ran"))
+    x = torch.ones(2, 32)
     for options, said in [
         ({"tolerance": 0.1}, "calibration=, or --calibrate"),
         ({"calibration": [x]}, "score=.*--compute-accuracy.*tolerance=, --tolerance"),
@@ -158,7 +160,7 @@ def test_with_no_data_or_no_judge_it_is_refused_before_any_work():
             benchmark(model, x, backends=["tensorrt:int8"], **options, **QUICK)
 
 
-def test_a_race_takes_eight_bits_with_the_rules_and_saves_how(tmp_path, monkeypatch):
+def test_a_benchmark_takes_quantized_backends_with_the_rules_and_saves_how(tmp_path, monkeypatch):
     from trtkit.bench import autotune as tuned
     from trtkit.deploy.save import Keeper
 
@@ -181,9 +183,11 @@ def test_a_race_takes_eight_bits_with_the_rules_and_saves_how(tmp_path, monkeypa
 
 
 def test_a_metric_fails_a_row_that_was_calibrated_on_the_wrong_data():
-    model, x = mlp(), torch.randn(200, 32)
+    model = mlp()
+    x = torch.randn(200, 32)
     same = Metric("top1", lambda fn, x: 100 * (fn(x).argmax(1) == labels).float().mean(), limit=10)
-    labels, options = model(x).argmax(1), {"backends": ["onnxruntime:int8"], "score": same, **QUICK}
+    labels = model(x).argmax(1)
+    options = {"backends": ["onnxruntime:int8"], "score": same, **QUICK}
     rows = [benchmark(model, x, calibration=[c], **options).rows[1] for c in (x, x / 100)]
     assert [row["status"] for row in rows] == ["ok", "wrong"]
 
@@ -201,7 +205,8 @@ def test_build_saves_an_eight_bit_folder_or_says_what_to_install(run):
     eight = "--precision int8 --calibrate data --compute-accuracy --images data"
     status, text = run(f"build {own} {eight} --save s")
     if not builds_eight_bits():
-        assert (status, "install tensorrt-rtx 1.7" in text) == (1, True), text
+        assert status == 1, text
+        assert "tensorrt-rtx==1.7" in text, text
         return
     assert status == 0, text
     facts = json.loads(Path("s/saved.json").read_text())
@@ -212,10 +217,11 @@ def test_build_saves_an_eight_bit_folder_or_says_what_to_install(run):
 
 
 def test_export_calibrates_a_file_on_files(run, dense_onnx):
-    (path, weight), x = dense_onnx(), torch.randn(64, 16)
+    path, weight = dense_onnx()
+    x = torch.randn(64, 16)
     np.save("x.npy", x)
     line = f"export {path} --inputs x.npy --precision int8 --calibrate x.npy --out int8.onnx"
-    assert "Say how to judge them" in run(line)[1]
+    assert "by the error that you accept" in run(line)[1]
     assert run(f"{line} --tolerance 0.05")[0] == 0
     assert 1e-3 < compare(OrtRunner("int8.onnx")(x), x @ weight).error < 0.05
     assert "preprocessing is not known" in run(f"{line} --calibrate {PHOTOS[0].parent}")[1]
@@ -235,7 +241,9 @@ def test_eight_bits_run_on_the_gpu_and_are_saved(backend, precision, tmp_path, m
     typical = [call(1024)]  # 32 samples miss the peaks of other calls, which are then clipped
     options = {"calibration": typical, "tolerance": 0.2, "save": tmp_path / "s", "seconds": 0.01}
     row = benchmark(model, call(32), backends=[f"{backend}:{precision}"], **options).rows[1]
-    assert (row["status"], row["precision"], row.get("saved")) == ("ok", precision, True), row
+    assert row["status"] == "ok", row
+    assert row["precision"] == precision, row
+    assert row.get("saved"), row
     assert row["error"] > 0.005
     assert main(["verify", str(tmp_path / "s")]) == 0
 
@@ -244,7 +252,9 @@ def test_eight_bits_run_on_the_gpu_and_are_saved(backend, precision, tmp_path, m
 def test_torch_tensorrt_takes_fp8_and_says_that_it_has_no_int8():
     pytest.importorskip("tensorrt_rtx")
     skip_before_ada("fp8")
-    x, backends = torch.randn(32, 32), ["torch-tensorrt:int8", "torch-tensorrt:fp8"]
+    x = torch.randn(32, 32)
+    backends = ["torch-tensorrt:int8", "torch-tensorrt:fp8"]
     _, int8, fp8 = benchmark(mlp(), x, backends=backends, calibration=[x], tolerance=0.2).rows
     assert "Use tensorrt:int8" in int8["reason"]
-    assert (fp8["status"], fp8["engines"]) == ("ok", 1), fp8
+    assert fp8["status"] == "ok", fp8
+    assert fp8["engines"] == 1, fp8

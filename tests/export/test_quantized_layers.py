@@ -1,5 +1,7 @@
 """Both quantizers reach the layers that they can, name the rest, and look at their result."""
 
+import warnings
+
 import onnx
 import pytest
 import torch
@@ -13,6 +15,8 @@ from transformers.pytorch_utils import Conv1D
 from nbhelpers import (
     NbhelpersError,
     OrtRunner,
+    TrtRunner,
+    build_engine,
     cast,
     compare,
     export_onnx,
@@ -226,3 +230,48 @@ def test_quantized_graphs_are_checked_with_no_cuda_extension(
     assert "quantize_op" in export_program(half, x.half()).graph_module.code
     path = export_onnx(rewrite(half, x.half(), ["unread"]), x.half(), tmp_path / "m.onnx")
     assert compare(OrtRunner(path)(x.cpu()), model(x).cpu(), 0.2)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["int8", "fp8"])
+def test_the_engine_of_a_quantized_model_with_convolutions_is_right(precision, tmp_path):
+    if precision == "fp8" and torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("FP8 needs an Ada GPU or a later one")
+    model, x = small_cnn_with_dense_layers()
+    path = export_quantized(model, x, precision, tmp_path / "m.onnx")
+    answer = TrtRunner(build_engine(path))(x.half().cuda())
+    compare(answer.float().cpu(), model(x), tolerance=0.15).require()
+
+
+@pytest.mark.parametrize(
+    ("precision", "operators"), [("int8", ["Conv", "Conv", "Gemm"]), ("fp8", ["Gemm"])]
+)
+def test_the_file_of_a_quantized_model_with_convolutions_is_right(precision, operators, tmp_path):
+    model, x = small_cnn_with_dense_layers()
+    path = export_quantized(model, x, precision, tmp_path / "m.onnx")
+    assert [operator for operator, _ in weight_scales(path)] == operators
+    compare(OrtRunner(path)(x.half()).float(), model(x), tolerance=0.1).require()
+
+
+def export_quantized(model, x, precision, path):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Not quantized, because TensorRT-RTX gets FP8")
+        quantized = quantize(model, [x], precision)
+    return export_onnx(cast(quantized, torch.float16), x.half(), path)
+
+
+def small_cnn_with_dense_layers():
+    """Its answer depends on its input, because no bias outweighs the signal."""
+    model = nn.Sequential(
+        nn.Conv2d(3, 32, 3, padding=1, bias=False),
+        nn.ReLU(),
+        nn.Conv2d(32, 32, 3, stride=2, padding=1, bias=False),
+        nn.BatchNorm2d(32),
+        nn.ReLU(),
+        nn.Conv2d(32, 32, 3, stride=2, padding=1, bias=False),
+        nn.Flatten(),
+        nn.Linear(512, 64),
+        nn.ReLU(),
+        nn.Linear(64, 32, bias=False),
+    )
+    return model.eval(), 10 * torch.randn(32, 3, 16, 16)

@@ -73,17 +73,20 @@ def test_a_wrong_file_is_refused_by_its_output(name, tmp_path):
 
 
 def test_a_file_that_is_wrong_at_every_size_is_refused_unless_the_check_is_off(tmp_path):
-    x, shapes = torch.randn(4, 2, 9, 9), {"x": [(n, 2, 9, 9) for n in (1, 4, 8)]}
+    x = torch.randn(4, 2, 9, 9)
+    shapes = {"x": [(n, 2, 9, 9) for n in (1, 4, 8)]}
     with pytest.raises(NbhelpersError, match="output 'result' DIFFERS"):
         export_onnx(step(halved_sums), x, tmp_path / "m.onnx", shapes)
     assert export_onnx(step(halved_sums), x, tmp_path / "m.onnx", shapes, check=False).exists()
 
 
 def test_a_heavy_fixed_batch_is_checked_on_two_samples(tmp_path, monkeypatch):
-    batches, call = set(), OrtRunner.__call__
+    batches = set()
+    call = OrtRunner.__call__
     monkeypatch.setattr(OrtRunner, "__call__", lambda run, x: batches.add(len(x)) or call(run, x))
     monkeypatch.setattr(export, "MAX_MACS", 100)
-    x, conv = torch.randn(16, 2, 9, 9), nn.Conv2d(2, 2, 1)
+    x = torch.randn(16, 2, 9, 9)
+    conv = nn.Conv2d(2, 2, 1)
     with pytest.raises(NbhelpersError, match="DIFFERS"):
         export_onnx(Does(lambda m, x, _: halved_sums(m.conv(x)), conv=conv), x, tmp_path / "m")
     assert batches == {2}
@@ -91,7 +94,7 @@ def test_a_heavy_fixed_batch_is_checked_on_two_samples(tmp_path, monkeypatch):
     assert batches == {2, 16}, "a model that takes no other batch is checked whole"
 
 
-def test_an_encoder_that_zeroes_its_padding_is_refused_with_the_cure(tmp_path):
+def test_an_encoder_that_zeroes_its_padding_is_refused_with_the_fix(tmp_path):
     encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 1)
     model = Does(lambda m, x, y: m.encoder(x, src_key_padding_mask=y), encoder=encoder)
     padding = torch.arange(6) >= torch.tensor([[6], [3]])
@@ -246,7 +249,8 @@ def test_an_object_is_never_frozen_into_the_file_or_changed(tmp_path):
     def remember(_, x, cache):
         return cache.update(x, x, 0)[0] * 2
 
-    x, cache = torch.randn(1, 2, 3, 4), transformers.DynamicCache()
+    x = torch.randn(1, 2, 3, 4)
+    cache = transformers.DynamicCache()
     export_onnx(Does(remember), (x, cache), tmp_path / "m.onnx")
     assert cache.get_seq_length() == 0
     cache.update(x, x, 0)
@@ -259,7 +263,8 @@ def test_an_object_is_never_frozen_into_the_file_or_changed(tmp_path):
     "wrap", [nn.utils.weight_norm, lambda layer: prune.l1_unstructured(layer, "weight", 0.5)]
 )
 def test_a_layer_with_computed_weights_is_cast_and_exported(wrap, tmp_path):
-    model, x = wrap(nn.Linear(8, 4)).eval(), torch.randn(2, 8)
+    model = wrap(nn.Linear(8, 4)).eval()
+    x = torch.randn(2, 8)
     assert compare(cast(model, torch.float16)(x.half()), model(x))
     assert compare(OrtRunner(export_onnx(model, x, tmp_path / "m.onnx"))(x), model(x))
 
@@ -315,7 +320,8 @@ def test_cast_refuses_to_make_a_weight_infinite(weight):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 def test_a_model_on_the_gpu_is_checked_without_a_false_alarm(dtype, tmp_path):
     model, x = close_call(dtype)
-    model, x = model.cuda(), x.cuda()
+    model = model.cuda()
+    x = x.cuda()
     assert export_onnx(model, x, tmp_path / "m.onnx").exists()
     assert export.export_program(model, x)
     with pytest.raises(NbhelpersError, match="output 'result' DIFFERS"):

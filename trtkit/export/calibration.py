@@ -35,12 +35,12 @@ def infinite_input(calls: Sequence[NamedCall]) -> str:
 
 def require_as_finite(answers: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]) -> None:
     """Raise BuildFailed if a quantized model gives NaN or infinity, and the original does not."""
-    for place, (answer, original) in enumerate(zip(answers, expected, strict=True)):
+    for position, (answer, original) in enumerate(zip(answers, expected, strict=True)):
         has_new_nan = answer.isnan().any() and not original.isnan().any()
         has_new_infinity = answer.isinf().any() and not original.isinf().any()
         if has_new_nan or has_new_infinity:
             raise BuildFailed(
-                f"Once quantized, output {place} is NaN or infinite on the first calibration "
+                f"Once quantized, output {position} is NaN or infinite on the first calibration "
                 "batch. Name the layers before a division or a logarithm in leave_out."
             )
 

@@ -1,142 +1,121 @@
-"""Finding out whether a traced graph is right over the whole of a range of shapes.
-
-The tracer notes its assumptions about sizes as guards, which say where to look. Some operators
-assume in silence, so the verdict comes from running the graph beside the model.
-"""
+"""What a model and its trace assume about the sizes of dynamic axes."""
 
 import math
-import time
-from collections.abc import Callable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from itertools import groupby, pairwise
-from typing import Any
+from dataclasses import dataclass, field
 
 import sympy
 import torch
+from torch.export import ExportedProgram
 
-from trtkit.error_hints import explain
-from trtkit.errors import BadInput
-from trtkit.export.inputs import Axis, ModelInputs, Sizes, odd_size
+from trtkit.export.calls import Model
+from trtkit.export.inputs import Axis, ModelInputs, Sizes
 
-CHEAP_VALUES = 1_200_000  # larger inputs are tried only where a guard points to them
-MAPPING_SECONDS = 10  # spent, after a failure, on finding the sizes that hold
 MAX_PROBES = 192  # sizes in a row, among which to find a few that a model takes
+GUARD_PROBES = 32  # sizes across a range, at which each guard is evaluated
+MAX_SUSPECTS = 6  # for each axis
 
 
-def multiples(model: Callable[..., Any], inputs: ModelInputs) -> Sizes:
-    """Find the axes on which a model, such as a U-Net, takes only multiples of some number."""
-    axes, found = inputs.axes, Sizes()
-    for place, limits in dict.fromkeys((axis[1], limits) for axis, limits in axes.items()):
-        group = [axis for axis in axes if (axis[1], axes[axis]) == (place, limits)]
+@dataclass(frozen=True)
+class Suspects:
+    """Where a trace's guards, its assumptions about sizes, do not hold.
+
+    Attributes:
+        sizes: For each axis, the first size that each guard rules out.
+        largest_shapes: Whether a guard on several axes fails with all of them at their maximum.
+    """
+
+    sizes: Mapping[Axis, set[int]] = field(default_factory=dict)
+    largest_shapes: bool = False
+
+
+def multiples(model: Model, inputs: ModelInputs) -> Sizes:
+    """Find the axes on which a model, such as a U-Net, takes only multiples of some number.
+
+    Args:
+        model: A model that takes its tensors by position.
+        inputs: Its examples and their ranges.
+
+    Returns:
+        That number for each such axis.
+    """
+    groups: dict[tuple[int, tuple[int, ...]], list[Axis]] = defaultdict(list)
+    for axis, limits in inputs.axes.items():
+        groups[axis[1], limits].append(axis)
+    found: Sizes = {}
+    for (_, (low, _, high)), group in groups.items():
         taken: list[int] = []
-        for size in range(limits[0], limits[2] + 1)[:MAX_PROBES]:
+        for size in range(low, high + 1)[:MAX_PROBES]:
             with suppress(Exception), torch.no_grad():  # the model's own code
                 model(*inputs.at(dict.fromkeys(group, size)))
                 taken.append(size)
             if math.gcd(*taken) == 1 or len(taken) == 3:
                 break
-        if len(taken) > 1 and math.gcd(*taken) > 1:
-            found |= dict.fromkeys(group, math.gcd(*taken))
+        step = math.gcd(*taken)
+        if len(taken) > 1 and step > 1:
+            found |= dict.fromkeys(group, step)
     return found
 
 
-def traced_sizes(program: Any, inputs: ModelInputs) -> dict[Axis, Any]:
-    """Return the tracer's symbol for each axis that varies, or an integer if it fixed the axis."""
-    nodes = program.graph.find_nodes(op="placeholder")[-len(inputs.examples) :]
-    traced = dict(zip(inputs.examples, nodes, strict=True))
-    return {(name, axis): traced[name].meta["val"].shape[axis] for name, axis in inputs.axes}
+def traced_sizes(program: ExportedProgram, inputs: ModelInputs) -> dict[Axis, torch.SymInt]:
+    """Return the tracer's symbol for each dynamic axis; a plain integer if it fixed the axis."""
+    placeholders = program.graph.find_nodes(op="placeholder")  # the weights come first
+    nodes = dict(zip(inputs.examples, placeholders[-len(inputs.examples) :], strict=True))
+    return {(name, axis): nodes[name].meta["val"].shape[axis] for name, axis in inputs.axes}
 
 
-def suspects(program: Any, inputs: ModelInputs) -> dict[Axis, set[int]]:
-    """Return, for each axis, the first size that each of the tracer's guards rules out."""
-    found: dict[Axis, set[int]] = {}
-    for axis, size in traced_sizes(program, inputs).items():
+def find_suspects(program: ExportedProgram, inputs: ModelInputs) -> Suspects:
+    """Evaluate a trace's guards across the ranges, without running anything.
+
+    Args:
+        program: The trace.
+        inputs: The examples that it was traced on, and their ranges.
+
+    Returns:
+        The sizes at which the trace may be wrong.
+    """
+    sizes = {}
+    largest = {}
+    guards: set[sympy.Basic] = set()
+    for axis, traced in traced_sizes(program, inputs).items():
         low, _, high = inputs.axes[axis]
-        if not size.node.expr.is_Symbol:
-            found[axis] = {low, high, high - 1}
+        if not traced.node.expr.is_Symbol:  # it is derived from another axis
+            sizes[axis] = {low, high - 1, high}
             continue
-        symbol, known = size.node.expr, size.node.shape_env
-        bounds = known.var_to_range[symbol]
-        sizes = [int(edge) for edge in (bounds.lower - 1, bounds.upper + 1) if low <= edge <= high]
-        others = {key: value for key, value in known.backed_var_to_val.items() if key != symbol}
-        step = (1 + (high - low) // 32) | 1  # made odd, to meet both odd and even sizes
-        tried = [*range(low, high, step), high]
-        for guard in {guard.expr for guard in known.guards if symbol in guard.expr.free_symbols}:
-            with suppress(ArithmeticError, TypeError, AssertionError):  # not defined at a size
-                rule = guard.xreplace(others)
-                broken = (n for n in tried if not rule.xreplace({symbol: sympy.Integer(n)}))
-                sizes.append(next(broken, low))
-        found[axis] = set(sorted(set(sizes))[-6:])
-    return found
+        sizes[axis] = _ruled_out(traced, low, high)
+        largest[traced.node.expr] = high
+        guards.update(guard.expr for guard in traced.node.shape_env.guards)
+    joint_guards = [guard for guard in guards if len(guard.free_symbols) > 1]
+    return Suspects(sizes, largest_shapes=any(_fails(guard, largest) for guard in joint_guards))
 
 
-class RangeCheck:
-    """Compares a `before_after.Pair` on `inputs` at other sizes, moving out from `base`."""
+def _ruled_out(traced: torch.SymInt, low: int, high: int) -> set[int]:
+    """Return the first size that each guard rules out, with the other axes as they were traced."""
+    symbol = traced.node.expr
+    shape_env = traced.node.shape_env
+    bounds = shape_env.var_to_range[symbol]
+    sizes = {int(edge) for edge in (bounds.lower - 1, bounds.upper + 1) if low <= edge <= high}
+    step = (1 + (high - low) // GUARD_PROBES) | 1  # made odd, to meet both odd and even sizes
+    probes = [*range(low, high, step), high]
+    others = {key: value for key, value in shape_env.backed_var_to_val.items() if key != symbol}
+    for guard in {guard.expr for guard in shape_env.guards if symbol in guard.expr.free_symbols}:
+        with suppress(ArithmeticError, TypeError, AssertionError):  # not defined at a size
+            sizes.add(_first_failure(guard.xreplace(others), symbol, probes) or low)
+    return set(sorted(sizes)[-MAX_SUSPECTS:])
 
-    def __init__(self, pair: Any, inputs: ModelInputs, base: Sizes) -> None:
-        self.pair, self.inputs, self.axes, self.base = pair, inputs, inputs.axes, base
 
-    def require(self, suspected: Mapping[Axis, set[int]]) -> None:
-        """Raise an error that names the input, the axis and the sizes that hold."""
-        allowed = max(CHEAP_VALUES, 4 * self._values(self.base))
-        for group, alone in self._groups():
-            low, best, high = self.axes[group[0]]
-            sizes = {low, low + 1, odd_size(low, best, high), best + 1, high - 1, high}
-            sizes = {n for n in sizes if self._values(self._moved(group, n)) <= allowed}
-            sizes = sizes.union(*(suspected.get(axis, ()) for axis in group))
-            found = {n: self._problem(group, n, alone) for n in sorted(sizes) if low <= n <= high}
-            if any(found.values()):
-                raise BadInput(self._report(group, found, alone))
+def _first_failure(guard: sympy.Basic, symbol: sympy.Symbol, sizes: Iterable[int]) -> int | None:
+    for size in sizes:
+        if not guard.xreplace({symbol: sympy.Integer(size)}):
+            return size
+    return None
 
-    def _groups(self) -> Iterator[tuple[list[Axis], bool]]:
-        """Yield axes to move together, and whether others of the same range stay behind."""
-        for limits in dict.fromkeys(self.axes.values()):
-            alike = [axis for axis in self.axes if self.axes[axis] == limits]
-            places = sorted({place for _, place in alike})
-            if len(places) > 1:
-                for place in places:
-                    yield [axis for axis in alike if axis[1] == place], True
-            yield alike, False
 
-    def _problem(self, group: list[Axis], size: int, alone: bool) -> str | None:
-        """Return what is wrong at this size, "" for nothing, or None if the model refuses it."""
-        try:
-            return self.pair.problem(self.inputs.at(self._moved(group, size)))
-        except Exception as error:  # the model's own code
-            # A model may want, say, multiples of 8. But it must take the largest shapes.
-            largest = {axis: limits[2] for axis, limits in self.axes.items()}
-            if alone or size < largest[group[0]]:
-                return None
-            with suppress(Exception):
-                self.pair.before(*self.inputs.at(largest))
-                return None
-            return f"the model itself fails. {explain(error)}"
-
-    def _report(self, group: list[Axis], found: dict[int, str | None], alone: bool) -> str:
-        low, best, high = self.axes[group[0]]
-        size, problem = next((n, problem) for n, problem in found.items() if problem)
-        ends = time.perf_counter() + MAPPING_SECONDS
-        waiting = [best, *(range(low, high + 1) if high - low <= 64 else ())]
-        while waiting and time.perf_counter() < ends:
-            if (n := waiting.pop()) not in found:
-                found[n] = self._problem(group, n, alone)
-            if not waiting:  # bisect each gap between a size that holds and one that does not
-                gaps = [(a, b) for a, b in pairwise(sorted(found)) if b - a > 1]
-                waiting = [(a + b) // 2 for a, b in gaps if (found[a] == "") != (found[b] == "")]
-        runs = [list(run) for ok, run in groupby(sorted(found), lambda n: found[n] == "") if ok]
-        held = ", ".join(f"{run[0]} to {run[-1]}" if run[1:] else str(run[0]) for run in runs)
-        where = " and ".join(f"axis {axis} of input {name!r}" for name, axis in group)
-        return (
-            f"The export is not right for {where} from {low} to {high}. Of the sizes tried, it "
-            f"holds at {held or 'none'}. At {size}, {problem} Narrow `shapes`, or make the model "
-            "take the same steps at every size."
-        )
-
-    def _moved(self, group: list[Axis], size: int) -> Sizes:
-        return self.base | dict.fromkeys(group, size)
-
-    def _values(self, sizes: Sizes) -> int:
-        return sum(
-            math.prod(sizes.get((name, axis), size) for axis, size in enumerate(x.shape))
-            for name, x in self.inputs.examples.items()
-        )
+def _fails(guard: sympy.Basic, sizes: Mapping[sympy.Symbol, int]) -> bool:
+    values = {symbol: sympy.Integer(size) for symbol, size in sizes.items()}
+    try:
+        return not guard.xreplace(values)
+    except (ArithmeticError, TypeError, AssertionError):  # not defined at these sizes
+        return False

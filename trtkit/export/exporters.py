@@ -3,27 +3,26 @@
 import json
 import math
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import torch
 from onnx.reference import ReferenceEvaluator
+from torch.export import ExportedProgram
 
 from trtkit.errors import BuildFailed, WrongAnswer
 from trtkit.export import plain_onnx
-from trtkit.export.calls import Flat, Inputs, arguments, name_inputs
-from trtkit.export.inputs import Shapes
+from trtkit.export.calls import Flat, Inputs, Model, arguments  # noqa: F401
+from trtkit.export.inputs import ModelInputs, Shapes
 from trtkit.export.onnx_file import SHAPES_KEY, OnnxFile
 from trtkit.export.tracing import Trace, runnable
 from trtkit.export.translation import to_onnx
 from trtkit.export.validate import CannotCheck, require_no_overflow
 from trtkit.paths import StrPath
-from trtkit.runtime.baselines import cast
+from trtkit.runtime.casting import cast
 from trtkit.runtime.ort_runner import OrtRunner
 
-__all__ = ["Flat", "Inputs", "export_onnx", "export_program", "name_inputs"]
 MAX_MACS = 50e9  # a fixed batch that takes more is checked through an export of two samples
 MAX_WEIGHTS = 1e9  # the check holds two FP32 copies of them
 # ONNX's own evaluator, for a file that ONNX Runtime cannot load, is slow: it is written in Python.
@@ -34,11 +33,29 @@ HOW_TO_SKIP = "To write it unchecked, pass check=False, or --no-check to the com
 
 def export_program(
     model: torch.nn.Module, inputs: Inputs, shapes: Shapes | None = None
-) -> torch.export.ExportedProgram:
-    """Trace `model` with `torch.export`, and check the result. Arguments are `export_onnx`'s."""
+) -> ExportedProgram:
+    """Trace a model with `torch.export`, and check the program against it.
+
+    Args:
+        model: A module in eval mode, which is left as it was.
+        inputs: An example: a tensor, a tuple, or a dict of keyword arguments.
+        shapes: The (min, opt, max) shapes of each input that varies.
+
+    Returns:
+        A program that takes the tensors by position, and returns a tensor or a flat tuple.
+
+    Raises:
+        BadInput: If the arguments do not fit, or the program holds for only part of a range.
+        BuildFailed: If the model cannot be traced, or the program cannot be checked.
+        WrongAnswer: If the program does not give the model's answers, or overflows in FP16.
+
+    Example:
+        >>> program = export_program(model.eval(), x)
+        >>> y = program.module()(x)
+    """
     trace = Trace(model, inputs, shapes).run()
     _require_no_overflow(trace)
-    _check(trace, runnable(trace.program))
+    _check_graph(trace, runnable(trace.program))
     return trace.program
 
 
@@ -50,18 +67,30 @@ def export_onnx(
     *,
     check: bool = True,
 ) -> Path:
-    """Write `model` as ONNX, in the precision that it has, and return the path.
+    """Write a model as ONNX, in the precision that it has, and check the file against it.
 
-    `inputs` is an example: a tensor, a tuple, or a dict of keyword arguments. Those that are not
-    tensors become constants. Give the same `shapes` here and to `build_engine`. The same model
-    always gives the same bytes. A file is refused if it does not give the model's answers, if it
-    overflows in FP16, or if it cannot be checked. Pass `check=False` where you check the engine
-    yourself. `model` is left as it was.
+    The same model always gives the same bytes. Nothing is written unless the check passes.
+
+    Args:
+        model: A module in eval mode, which is left as it was.
+        inputs: An example: a tensor, a tuple, or a dict of keyword arguments. Arguments that are
+            not tensors become constants.
+        path: The file to write. Weights over 1.9 GB go to PATH.data.
+        shapes: The (min, opt, max) shapes of each input that varies. Give `build_engine` the same.
+        check: Whether to run the file beside the model, on the CPU. Pass False only if you check
+            the engine yourself, or for a model of over a billion weights.
+
+    Returns:
+        The file's path.
+
+    Raises:
+        BadInput: If the arguments do not fit, or the file holds for only part of a range.
+        BuildFailed: If the model cannot be exported, or the file cannot be checked.
+        WrongAnswer: If the file does not give the model's answers, or overflows in FP16.
 
     Example:
-
-        shapes = {"x": ((1, 3, 224, 224), (8, 3, 224, 224), (32, 3, 224, 224))}  # min, opt, max
-        path = export_onnx(model.eval(), x, "model.onnx", shapes)
+        >>> shapes = {"x": ((1, 3, 224, 224), (8, 3, 224, 224), (32, 3, 224, 224))}  # min, opt, max
+        >>> path = export_onnx(model.eval(), x, "model.onnx", shapes)
     """
     path = Path(path).expanduser()
     try:
@@ -83,7 +112,7 @@ def _export(
         graph.metadata_props[SHAPES_KEY] = json.dumps(trace.inputs.shapes, sort_keys=True)
     if not check:
         return plain_onnx.write(graph, path)
-    if _calls(trace, "onnx_symbolic"):
+    if trace.calls("onnx_symbolic"):
         raise CannotCheck("PyTorch cannot run a node from torch.onnx.ops.symbolic.")
     return plain_onnx.write(graph, path, lambda file: _check_file(trace, inputs, OnnxFile(file)))
 
@@ -96,15 +125,11 @@ def _require_no_overflow(trace: Trace) -> None:
     require_no_overflow(trace.model, trace.inputs, trace.watched.seen.outputs)
 
 
-def _calls(trace: Trace, operator: str) -> bool:
-    return trace.program is not None and operator in trace.program.graph_module.code
-
-
-def _check(trace: Trace, graph: Any) -> None:
+def _check_graph(trace: Trace, graph: Model) -> None:
     try:
         trace.assert_equivalent(graph)
     except WrongAnswer as error:
-        if _calls(trace, "torchvision.nms"):
+        if trace.calls("torchvision.nms"):
             raise CannotCheck(f"ONNX's NMS differs on invalid boxes. {error}") from None
         hint = "Export the model in parts to find the operator at fault, and write it another way."
         if any(getattr(module, "use_nested_tensor", False) for module in trace.model.modules()):
@@ -114,39 +139,62 @@ def _check(trace: Trace, graph: Any) -> None:
 
 def _check_file(trace: Trace, given: Inputs, file: OnnxFile) -> None:
     """Run the file in ONNX Runtime on the CPU. Raise CannotCheck if that cannot be done."""
-    model, inputs = trace.model.model, trace.inputs
-
-    def check_instead(model: Any, examples: dict[str, Any], shapes: Shapes) -> None:
-        named = arguments(model, given) | examples
-        call = named if isinstance(given, Mapping) else list(named.values())
-        with tempfile.TemporaryDirectory() as folder:
-            _export(model, call, Path(folder, file.path.name), shapes, check=True)
-
-    batch = max(len(x) if x.ndim else 1 for x in inputs.examples.values())
-    fixed_batch = batch > 2 and all(axis for _, axis in inputs.axes)
-    if fixed_batch and (file.count([x.shape for x in inputs.call])[1] or 0) > MAX_MACS:
-        few = {name: x[:2] for name, x in inputs.examples.items() if x.shape[:1] == (batch,)}
-        limits = {n: [[2, *s[1:]] for s in inputs.shapes[n]] for n in few if n in inputs.shapes}
+    model = trace.model.model
+    if _has_heavy_fixed_batch(trace.inputs, file):
         with suppress(BuildFailed):  # a model that takes no other batch is checked whole
-            return check_instead(model, few, {**inputs.shapes, **limits})
+            _check_substitute(model, given, _two_samples(trace.inputs), file.path.name)
+            return
     _require_no_overflow(trace)
-    runner: Callable[..., Any]
+    runner: Model
     try:
         runner = OrtRunner(file.path)
-    except BuildFailed as error:  # ONNX Runtime lacks many operators in BF16 and FP64
-        if file.precision in ("fp16", "bf16", "fp64"):
-            wide = inputs.in_type(torch.float32).examples
-            return check_instead(cast(model, torch.float32), wide, inputs.shapes)
+    except BuildFailed as error:
+        if file.precision in ("fp16", "bf16", "fp64"):  # ONNX Runtime lacks many such operators
+            in_fp32 = trace.inputs.in_type(torch.float32)
+            _check_substitute(cast(model, torch.float32), given, in_fp32, file.path.name)
+            return
         runner = _evaluator(trace, file, reason=str(error))
-    _check(trace, runner)
+    _check_graph(trace, runner)
 
 
-def _evaluator(trace: Trace, file: OnnxFile, reason: str) -> Callable[..., list[torch.Tensor]]:
+def _check_substitute(
+    model: torch.nn.Module, given: Inputs, inputs: ModelInputs, file_name: str
+) -> None:
+    """Export and check the model on other inputs, in place of a file that is hard to check."""
+    named = arguments(model, given) | inputs.examples
+    call = named if isinstance(given, Mapping) else list(named.values())
+    with tempfile.TemporaryDirectory() as folder:
+        _export(model, call, Path(folder, file_name), inputs.shapes, check=True)
+
+
+def _batch_size(inputs: ModelInputs) -> int:
+    return max(len(x) if x.ndim else 1 for x in inputs.examples.values())
+
+
+def _has_heavy_fixed_batch(inputs: ModelInputs, file: OnnxFile) -> bool:
+    has_dynamic_batch = any(axis == 0 for _, axis in inputs.axes)
+    if has_dynamic_batch or _batch_size(inputs) <= 2:
+        return False
+    _, macs = file.count(inputs.shapes_at({}))
+    return macs is not None and macs > MAX_MACS
+
+
+def _two_samples(inputs: ModelInputs) -> ModelInputs:
+    examples = dict(inputs.examples)
+    shapes = dict(inputs.shapes)
+    for name, x in inputs.examples.items():
+        if x.shape[:1] != (_batch_size(inputs),):
+            continue
+        examples[name] = x[:2]
+        if name in shapes:
+            shapes[name] = [[2, *shape[1:]] for shape in shapes[name]]
+    return ModelInputs(examples, shapes)
+
+
+def _evaluator(trace: Trace, file: OnnxFile, reason: str) -> Model:
     """Return ONNX's own evaluator for a small file. Otherwise raise CannotCheck with `reason`."""
     inputs = trace.inputs
-    largest = [limits[2] for limits in inputs.shapes.values()]
-    largest += [x.shape for name, x in inputs.examples.items() if name not in inputs.shapes]
-    values = sum(math.prod(shape) for shape in largest)
+    values = sum(math.prod(spec.high) for spec in inputs.specs)
     if values > MAX_EVALUATED_VALUES or _count_weights(trace) > MAX_EVALUATED_WEIGHTS:
         raise CannotCheck(reason)
     try:

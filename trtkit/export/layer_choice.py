@@ -69,10 +69,10 @@ def choose(
             raise BadInput(f"leave_out has {pattern!r}, which names no dense layer or convolution.")
         left_out |= matched
 
-    inner = [layer for layer in ran[:-1] if not _is_stem(layer)]
-    exempt = set(ran) - set(inner or ran)
-    # An attention layer reads the weights of its projection itself, and is listed for both.
-    exempt |= {m.out_proj for m in layers.values() if isinstance(m, nn.MultiheadAttention)}
+    exempt = _stem_and_last(ran)
+    for layer in layers.values():
+        if isinstance(layer, nn.MultiheadAttention):
+            exempt.add(layer.out_proj)  # the attention layer reads its weights, and is listed
     chosen = {}
     skipped = defaultdict(list)
     for name, layer in layers.items():
@@ -88,6 +88,12 @@ def choose(
         else:
             chosen[name] = _weight_axis(layer)
     return chosen, not_quantized(skipped)
+
+
+def _stem_and_last(ran: Sequence[nn.Module]) -> set[nn.Module]:
+    """Return the layers that lose most to quantization, unless the model has no others."""
+    inner = {layer for layer in ran[:-1] if not _is_stem(layer)}
+    return set(ran) - inner if inner else set()
 
 
 def _is_dense_or_convolution(module: nn.Module) -> bool:

@@ -1,16 +1,17 @@
 """Running an FP16 model as a GPU does, and finding the first step at which it overflows."""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from trtkit.export.calls import Model
 from trtkit.measure.tensors import tensors_in
 
+Keywords = dict[str, object]
 aten = torch.ops.aten
 # On a CPU with no FP16 instructions, these take some twenty times as long as in FP32.
 SLOW_ON_CPU = (aten.convolution, aten.mm, aten.addmm, aten.bmm, aten.baddbmm)
@@ -26,11 +27,11 @@ class ModelMode(TorchDispatchMode):
     def ignore_compile_internals(cls) -> bool:
         return True
 
-    def __init__(self, model: Callable[..., Any]) -> None:
+    def __init__(self, model: Model) -> None:
         super().__init__()
         self.model = model
 
-    def __call__(self, *call: torch.Tensor) -> Any:
+    def __call__(self, *call: torch.Tensor) -> object:
         with self:
             return self.model(*call)
 
@@ -45,9 +46,9 @@ class HalfRun(ModelMode):
         self,
         op: OpOverload,
         types: Sequence[type],
-        args: Sequence[Any] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
+        args: Sequence[object] = (),
+        kwargs: Keywords | None = None,
+    ) -> object:
         kwargs = kwargs or {}
         is_slow = isinstance(op, OpOverload) and op.overloadpacket in SLOW_ON_CPU
         if is_slow and all(x.is_cpu and x.dtype == torch.float16 for x in tensors_in(args)):
@@ -72,9 +73,9 @@ class OverflowWatch(HalfRun):
         self,
         op: OpOverload,
         types: Sequence[type],
-        args: Sequence[Any] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
+        args: Sequence[object] = (),
+        kwargs: Keywords | None = None,
+    ) -> object:
         if not isinstance(op, OpOverload) or op.is_view:
             return op(*args, **(kwargs or {}))
         # A step that works in place leaves nothing of its input to look at afterwards.
@@ -94,12 +95,13 @@ def _all_finite(values: Sequence[object]) -> bool:
         if isinstance(value, float) and not math.isfinite(value):
             return False
         # FP8 tensors have no isfinite.
-        if isinstance(value, torch.Tensor) and value.itemsize > 1 and not value.isfinite().all():
+        is_wide_tensor = isinstance(value, torch.Tensor) and value.itemsize > 1
+        if is_wide_tensor and not value.isfinite().all():
             return False
     return True
 
 
-def _in_fp32(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _in_fp32(op: OpOverload, args: Sequence[object], kwargs: Keywords) -> object:
     def widened(x: torch.Tensor) -> torch.Tensor:
         return x.float() if x.dtype == torch.float16 else x
 

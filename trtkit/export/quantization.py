@@ -1,16 +1,13 @@
-"""Eight bits by NVIDIA's ModelOpt: calibrating a module, and its quantisers as ONNX nodes."""
+"""INT8 and FP8 quantization of a PyTorch module, by NVIDIA's ModelOpt."""
 
 import glob
 import io
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import redirect_stdout
-from typing import Any
+from types import ModuleType
 
-import numpy as np
-import onnx_ir as ir
 import torch
-from onnxscript import opset21
 from torch import nn
 
 from trtkit import machine
@@ -20,10 +17,9 @@ from trtkit.export import calibration, layer_choice
 from trtkit.export.calls import Flat, Inputs, name_inputs
 from trtkit.measure.tensors import tensors_in
 from trtkit.progress import progress, quietly
-from trtkit.runtime.baselines import cast, copy_of
+from trtkit.runtime.casting import cast, copy_of
 
 BITS = {"int8": 8, "fp8": (4, 3)}  # as ModelOpt writes them
-op: Any = opset21
 
 
 def quantize(
@@ -47,7 +43,7 @@ def quantize(
         leave_out: Patterns that name more layers to leave as they are.
 
     Returns:
-        The copy. It runs in PyTorch, where it only rounds: no faster.
+        The copy. It runs in PyTorch, where it only rounds, and is no faster.
 
     Raises:
         BadInput: If a call fails or holds NaN, or if no layer can be quantized.
@@ -55,18 +51,13 @@ def quantize(
         Unavailable: If ModelOpt is not installed.
 
     Example:
-
-        quantized = quantize(model, images.split(32), leave_out=["blocks.0.*"])
-        export_onnx(quantized, x, "int8.onnx")
+        >>> quantized = quantize(model, images.split(32), leave_out=["blocks.0.*"])
+        >>> export_onnx(quantized, x, "int8.onnx")
     """
-    if precision not in BITS or not isinstance(calls, list | tuple) or not calls:
+    has_calls = isinstance(calls, list | tuple) and len(calls) > 0
+    if precision not in BITS or not has_calls:
         raise BadInput("quantize takes a list of calls to calibrate on, and 'int8' or 'fp8'.")
-    try:
-        with quietly():
-            import modelopt.torch.quantization as modelopt
-    except ImportError as error:
-        command = machine.install_command("quantize")
-        raise Unavailable(f"ModelOpt does not load ({brief(error)}). Run: {command}") from error
+    modelopt = _import_modelopt()
     named = [name_inputs(model, call) for call in calls]
     calibration.refuse_nan(named)
 
@@ -84,25 +75,48 @@ def quantize(
     chosen, skipped = layer_choice.choose(quantized, ran, precision, leave_out)
     if not chosen:
         raise BadInput(f"No dense layer or convolution is left to quantize. {skipped}".strip())
-    settings: list[dict[str, object]] = [{"quantizer_name": "*", "enable": False}]
-    for name, weight_axis in chosen.items():
-        for side, axis in (("input", None), ("weight", weight_axis)):
-            place = f"{name}.{side}_quantizer".lstrip(".")
-            scale = {"num_bits": BITS[precision], "axis": axis}
-            settings.append({"quantizer_name": glob.escape(place), "cfg": scale})
-    try:
-        with quietly(), redirect_stdout(io.StringIO()):
-            recipe = {"quant_cfg": settings, "algorithm": "max"}
-            quantized = modelopt.quantize(quantized, recipe, calibrate).requires_grad_(False)
-    except NbhelpersError:
-        raise
-    except Exception as error:  # ModelOpt's errors share no base class
-        raise BuildFailed(f"ModelOpt could not quantize the model. {explain(error)}") from error
+    quantized = _apply(modelopt, quantized, _recipe(chosen, precision), calibrate)
     _require_scales(quantized, list(chosen))
     _require_finite_answers(model, quantized, calls[0])
     if skipped:
         warnings.warn(skipped, stacklevel=2)
     return quantized
+
+
+def _import_modelopt() -> ModuleType:
+    try:
+        with quietly():
+            import modelopt.torch.quantization as modelopt
+    except ImportError as error:
+        command = machine.install_command("quantize")
+        raise Unavailable(f"ModelOpt does not load ({brief(error)}). Run: {command}") from error
+    return modelopt
+
+
+def _recipe(weight_axes: Mapping[str, int | None], precision: str) -> dict[str, object]:
+    """Return ModelOpt's settings: every quantizer off, and then these layers' two on."""
+    settings: list[dict[str, object]] = [{"quantizer_name": "*", "enable": False}]
+    for name, weight_axis in weight_axes.items():
+        for side, axis in (("input", None), ("weight", weight_axis)):
+            quantizer = f"{name}.{side}_quantizer".lstrip(".")
+            scale = {"num_bits": BITS[precision], "axis": axis}
+            settings.append({"quantizer_name": glob.escape(quantizer), "cfg": scale})
+    return {"quant_cfg": settings, "algorithm": "max"}
+
+
+def _apply(
+    modelopt: ModuleType,
+    model: nn.Module,
+    recipe: dict[str, object],
+    calibrate: Callable[[nn.Module], None],
+) -> nn.Module:
+    try:
+        with quietly(), redirect_stdout(io.StringIO()):
+            return modelopt.quantize(model, recipe, calibrate).requires_grad_(False)
+    except NbhelpersError:
+        raise
+    except Exception as error:  # ModelOpt's errors share no base class
+        raise BuildFailed(f"ModelOpt could not quantize the model. {explain(error)}") from error
 
 
 @torch.no_grad()
@@ -147,38 +161,12 @@ def has_quantizers(model: nn.Module) -> bool:
     for module in model.modules():
         if type(module).__name__ == "TensorQuantizer":
             return True
-        if isinstance(module, torch.fx.GraphModule) and any(map(is_quantizer, module.graph.nodes)):
+        nodes = module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ()
+        if any(is_quantizer(node) for node in nodes):
             return True
     return False
 
 
-def is_quantizer(node: Any) -> bool:
+def is_quantizer(node: object) -> bool:
     """Say whether a traced node is ModelOpt's, which rounds a tensor to fewer bits and back."""
     return str(getattr(node, "target", "")) == "tensorrt.quantize_op.default"
-
-
-def translations(program: torch.export.ExportedProgram) -> dict[Any, Any]:
-    """Return how to write a program's quantisers, if it has any. Refuse what TensorRT lacks."""
-    if "dynamic_block_quantize_op" in program.graph_module.code:
-        raise BadInput("Scales for blocks, as in INT4 and FP4, need ModelOpt's own export.")
-    quantizers = list(filter(is_quantizer, program.graph.nodes))
-    for node in quantizers:
-        given: list[Any] = [*node.args, None, None, None]  # defaults are left off
-        _, peak, bits, _, unsigned, *_ = given
-        scales = [size for size in peak.meta["val"].shape if size > 1]
-        if bits not in (8, None) or unsigned or len(scales) > 1:
-            raise BadInput("Only signed INT8 and FP8 export, with a scale a tensor or a channel.")
-    return {node.target: _q_dq for node in quantizers}
-
-
-def _q_dq(x: Any, amax: Any, num_bits: int = 8, exponent_bits: int = 0, *_: Any, **__: Any) -> Any:
-    """Write a quantiser as a Q and a DQ node, with its scale in the type of `x`."""
-    kind = ir.DataType.FLOAT8E4M3FN if exponent_bits else ir.DataType.INT8
-    axes = [axis for axis, size in enumerate(amax.shape) if size > 1]
-    shape = np.array([amax.shape[axis] for axis in axes], np.int64)
-    peak = op.Cast(op.Reshape(amax, op.Constant(value=ir.tensor(shape))), to=ir.DataType.FLOAT)
-    scale = op.Div(peak, op.Constant(value_float=448.0 if exponent_bits else 127.0))
-    scale = op.Cast(op.Max(scale, op.Constant(value_float=2.0**-24)), to=x.dtype)  # never 0
-    zero = op.Constant(value=ir.tensor(np.zeros(shape, kind.numpy())))
-    axis = {"axis": axes[0] - len(amax.shape) + len(x.shape)} if axes else {}
-    return op.DequantizeLinear(op.QuantizeLinear(x, scale, zero, **axis), scale, zero, **axis)
