@@ -13,14 +13,22 @@ from awkward_models import Does
 from torch import nn
 
 from nbhelpers import compare
-from trtkit.rewrites.rules import INEXACT, RULES, Graph, apply_rules
+from trtkit.rewrites.graph import Graph
+from trtkit.rewrites.rules import INEXACT, RULES, apply_rules
 
 WIDTH = 4
+
+
+def read_twice(m, x):
+    y = m.point(x)
+    return y * m.scale - y.sin()
+
+
 # Each step takes and returns (batch, WIDTH, height, width), with sides of at least 1.
 STEPS = [
     lambda m, x: m.norm(m.square(x)).relu(),
     lambda m, x: m.square(x) + m.square(x.flip(3)) * m.scale,
-    lambda m, x: (y := m.point(x)) * m.scale - y.sin(),
+    read_twice,
     lambda m, x: m.point(x) + m.other_point(x.cos()),
     lambda m, x: m.point(x) + m.other_point(x.mean(3, keepdim=True)),
     lambda m, x: m.strided(x),
@@ -44,6 +52,11 @@ def attend(m, x):
     return F.scaled_dot_product_attention(m.dense(x), x, x, x[..., None, :, 0] >= x[..., :1, :1])
 
 
+def three_rows(m, x):
+    y = m.dense(x)
+    return y[:, 0], y[:, -1], (x @ x.mT).softmax(-1)[:, :, 0]
+
+
 # Each end takes (batch, height, width, WIDTH), and reads only a part of what it computes.
 ENDS = [
     lambda m, x: m.dense(x),
@@ -52,7 +65,7 @@ ENDS = [
     lambda m, x: m.dense(x).reshape(x.shape[0], -1, WIDTH)[:, 0],
     lambda m, x: m.dense(F.pad(x, (0, 0, 0, -x.shape[2] % 4))).reshape(-1, 4, WIDTH)[:, 0].sum(0),
     lambda m, x: (m.dense(x) * x.sum(2, keepdim=True)).transpose(1, 2)[:, :1],
-    lambda m, x: ((y := m.dense(x))[:, 0], y[:, -1], (x @ x.mT).softmax(-1)[:, :, 0]),
+    three_rows,
 ]
 
 
@@ -60,7 +73,8 @@ def random_model(draw):
     def conv(size, *settings, **options):
         return nn.Conv2d(WIDTH, WIDTH, size, *settings, bias=draw.random() < 0.5, **options)
 
-    steps, end = draw.sample(STEPS, 4), draw.choice(ENDS)
+    steps = draw.sample(STEPS, 4)
+    end = draw.choice(ENDS)
 
     def forward(m, x, _):
         for step in steps:
@@ -92,7 +106,8 @@ def test_every_rule_keeps_the_answers_or_does_not_match(seed):
     draw = random.Random(seed)
     model = random_model(draw)
     shape = [draw.choice([2, 3, 8]), WIDTH, draw.choice([12, 13, 16]), draw.choice([11, 12, 16])]
-    larger, axis = list(shape), draw.choice([None, 0, 2, 3])
+    larger = list(shape)
+    axis = draw.choice([None, 0, 2, 3])
     if axis is not None:
         # The tracer assumes that a size which is 1 in the example stays 1, so start well above.
         shape[axis] += 24
@@ -104,5 +119,6 @@ def test_every_rule_keeps_the_answers_or_does_not_match(seed):
         for rules in ([], *([name] for name in RULES), list(RULES)):
             rewritten, applied = apply_rules(graph, rules)
             if applied or not rules:
-                found = compare(rewritten(x), expected, 1e-2 if {*applied} & {*INEXACT} else 1e-8)
+                is_exact = set(applied).isdisjoint(INEXACT)
+                found = compare(rewritten(x), expected, tolerance=1e-8 if is_exact else 1e-2)
                 assert found, (applied, x.shape, found)

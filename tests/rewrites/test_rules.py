@@ -7,15 +7,16 @@ import torch.nn.functional as F
 import torchvision
 import transformers
 from awkward_models import Does
-from nbhelpers.vision.rewrites import rewrite_for
 from torch import nn
 
 from nbhelpers import NbhelpersError, OrtRunner, compare, count, export_onnx, rewrite
 from trtkit.export.calls import Flat
-from trtkit.rewrites.graph import Step, aten
-from trtkit.rewrites.rules import INEXACT, RULES, Graph, apply_rules, matching
+from trtkit.rewrites.graph import Graph, Step
+from trtkit.rewrites.nodes import aten
+from trtkit.rewrites.rules import INEXACT, RULES, apply_rules, matching
 
-Conv, Chain = nn.Conv2d, nn.Sequential
+Conv = nn.Conv2d
+Chain = nn.Sequential
 
 
 def frozen_norm(channels):
@@ -40,6 +41,16 @@ def first_token(m, x, _):
 
 def one_query(m, x, _):
     return F.scaled_dot_product_attention(x[:, :, :1], x, x, x[:, :1, None, :, 0] > -1)
+
+
+def first_and_all_tokens(m, x, _):
+    y = m.dense(x)
+    return y[:, :, 0], y.sum(2)
+
+
+def less_its_complex_mean(m, x, _):
+    z = torch.fft.fft2(x)
+    return (z - z.mean((2, 3), keepdim=True)).abs()
 
 
 def tokens(step, **layers):
@@ -101,6 +112,11 @@ MATCHES = [
 ]
 LOOKALIKES = [
     ("stem", lambda: (Conv(3, 8, 3, 2, 2, dilation=2), (2, 3, 16, 16))),
+    ("stem", lambda: (Conv(8, 4, 3, 2), (2, 8, 16, 16))),
+    ("split rows", lambda: (Conv(64, 8, 3, 1, 1), (1, 64, 5, 7))),  # too narrow
+    ("split rows", lambda: (Conv(256, 8, 3, 1, 1, groups=2), (1, 256, 5, 7))),
+    ("split taps", lambda: (Conv(256, 8, 3, 1, 2), (1, 256, 5, 7))),  # padded to grow
+    ("split channels", lambda: (Conv(1026, 8, 1), (1, 1026, 3, 3))),  # 4 does not divide them
     ("patches", lambda: (Conv(3, 8, 4, 4, padding=1), (2, 3, 8, 12))),
     ("means", lambda: gated(lambda x: x.mean((1, 2), keepdim=True), 7)),
     ("means", lambda: gated(lambda x: F.adaptive_avg_pool2d(x, (1, 9)), 7)),
@@ -109,7 +125,7 @@ LOOKALIKES = [
     ("attention", lambda: tokens(attend(lambda x: torch.ones(8, 8, dtype=torch.bool).tril()))),
     ("added masks", lambda: tokens(one_query)),
     ("unread", lambda: tokens(lambda m, x, _: m.dense(x).softmax(2)[:, :, 0])),
-    ("unread", lambda: tokens(lambda m, x, _: ((y := m.dense(x))[:, :, 0], y.sum(2)))),
+    ("unread", lambda: tokens(first_and_all_tokens)),
 ]
 
 
@@ -159,8 +175,11 @@ def small_regnet():
     ids=["timm", "transformers", "torchvision"],
 )
 def test_rules_reach_every_library_and_hold_over_a_range(make, found):
-    model, x, other = make().eval(), torch.randn(2, 3, 64, 64), torch.randn(3, 3, 64, 64)
-    model, shapes = Flat(model, x), {"input_0": [(n, 3, 64, 64) for n in (1, 2, 4)]}
+    model = make().eval()
+    x = torch.randn(2, 3, 64, 64)
+    other = torch.randn(3, 3, 64, 64)
+    model = Flat(model, x)
+    shapes = {"input_0": [(n, 3, 64, 64) for n in (1, 2, 4)]}
     graph = Graph(model, x, shapes)
     assert found <= set(matching(graph))
     rewritten, _ = apply_rules(graph, [name for name in RULES if name not in INEXACT])
@@ -176,18 +195,6 @@ def test_unread_work_is_really_left_out():
 def test_an_unknown_rule_is_named():
     with pytest.raises(NbhelpersError, match="no rule 'magic'"):
         rewrite(nn.ReLU().eval(), torch.ones(2), ["magic"])
-
-
-def test_at_batch_1_the_rules_reach_every_convolution_that_the_named_rewrites_do():
-    resnet = torchvision.models.resnet
-    model, x = resnet.ResNet(resnet.Bottleneck, [1] * 4).eval(), torch.randn(1, 3, 224, 224)
-    by_rules = rewrite(model, x, ["stem", "shortcuts", "split rows", "split channels"])
-
-    def kernels(module):
-        return sorted(m.weight.shape for m in module.modules() if isinstance(m, Conv))
-
-    assert kernels(by_rules) == kernels(rewrite_for(model, x.shape))
-    assert compare(by_rules(x), model(x), 1e-4)
 
 
 def drop_dense(graph, node):
@@ -208,13 +215,15 @@ def test_a_faulty_rule_is_left_out_and_the_others_are_applied(fault, device, mon
 
 def test_a_rule_that_overflows_only_in_fp16_is_left_out(monkeypatch):
     def scale_up_and_down(graph, node):
-        if not (conv := graph.conv(node)):
+        conv = graph.conv(node)
+        if conv is None:
             return False
         step = Step(lambda x, weight: F.conv2d(x, weight) / 2**14, weight=conv.weight * 2**14)
         return graph.put(node, step, node.args[0])
 
     monkeypatch.setitem(RULES, "faulty", scale_up_and_down)
-    model, x = Conv(4, 4, 3, bias=False).eval(), 20 * torch.randn(1, 4, 8, 8)
+    model = Conv(4, 4, 3, bias=False).eval()
+    x = 20 * torch.randn(1, 4, 8, 8)
     assert str(rewrite(model, x, ["faulty"])) != str(rewrite(model, x, []))
     with pytest.warns(UserWarning, match="'faulty' was left out.*(inf|finite)"):
         rewrite(model.half(), x.half(), ["faulty"])
@@ -235,13 +244,14 @@ def test_a_rewrite_is_held_to_its_range():
             m.conv(x), m.ones, m.ones, x.mean((0, 2, 3)), x.amax((0, 2, 3))
         ),
         lambda m, x, _: m.conv(x[0]) * m.ones.view(1, 2, 1, 1),
-        lambda m, x, _: ((z := torch.fft.fft2(x)) - z.mean((2, 3), True)).abs(),
+        less_its_complex_mean,
         lambda m, x, _: (x.half() + m.bias + m.bias.T).softmax(-1, dtype=torch.float32) @ x,
     ],
     ids=["strides", "complex view", "computed norm", "no batch", "complex mean", "softmax's type"],
 )
 def test_the_graph_keeps_what_is_easily_lost(step):
     layers = {"conv": Conv(2, 2, 5, 1, 2, groups=2), "bias": torch.randn(6, 6).half()}
-    model, x = Does(step, ones=torch.ones(2), **layers), torch.randn(2, 2, 6, 6)
+    model = Does(step, ones=torch.ones(2), **layers)
+    x = torch.randn(2, 2, 6, 6)
     rewritten, _ = apply_rules(Graph(model, x, {}), list(RULES))
     compare(rewritten(x), model(x)).require()

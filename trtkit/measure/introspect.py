@@ -13,6 +13,7 @@ import torch
 
 from trtkit.measure.rows import Row
 from trtkit.measure.tensors import EIGHT_BITS, main_precision, tensors_in
+from trtkit.measure.test_inputs import Call
 
 EVIDENCE = ("backend", "precision", "ran", "engines", "cuda_graph")  # marked, if only supplied
 MAX_LISTED_OPERATORS = 6
@@ -24,8 +25,6 @@ ENGINE_CALLS = {
     ".execute_async_v3": "tensorrt",
     "EngineRunner.__call__": "tensorrt",
 }
-
-Inputs = tuple[object, ...]
 
 
 @dataclass(frozen=True, repr=False)
@@ -81,9 +80,9 @@ def what_ran(fn: Callable[..., object], *inputs: object) -> BackendInfo:
 
 def backend_fields(
     fn: Callable[..., object],
-    inputs: Inputs,
+    inputs: Call,
     output: object,
-    via: Inputs | None,
+    via: Call | None,
     supplied: Mapping[str, object],
 ) -> Row:
     """Make a row's account of what ran. Whatever was supplied and not seen is marked so.
@@ -120,7 +119,7 @@ def backend_fields(
     return cast(Row, fields)
 
 
-def _seen_fields(info: BackendInfo, inputs: Inputs, output: object) -> dict[str, object]:
+def _seen_fields(info: BackendInfo, inputs: Call, output: object) -> dict[str, object]:
     given = tensors_in(inputs)
     returned = tensors_in(output)
     device = info.device
@@ -139,7 +138,7 @@ def _seen_fields(info: BackendInfo, inputs: Inputs, output: object) -> dict[str,
 
 
 def _is_called_by(
-    pipeline: Callable[..., object], inputs: Inputs, model: Callable[..., object], info: BackendInfo
+    pipeline: Callable[..., object], inputs: Call, model: Callable[..., object], info: BackendInfo
 ) -> bool:
     """Watch a pipeline, and say whether it runs an engine or, if the model is none, its code."""
     calls = _watch(pipeline, inputs)
@@ -150,7 +149,7 @@ def _is_called_by(
     return code is not None and calls[code.co_qualname] > 0
 
 
-def _read_calls(fn: Callable[..., object], inputs: Inputs, calls: Counter[str]) -> BackendInfo:
+def _read_calls(fn: Callable[..., object], inputs: Call, calls: Counter[str]) -> BackendInfo:
     """Tell the backend from the functions that a call entered."""
 
     def count(ending: str) -> int:
@@ -221,7 +220,7 @@ def _steps(module: torch.fx.GraphModule) -> list[str]:
     return steps
 
 
-def _watch(fn: Callable[..., object], inputs: Inputs) -> Counter[str]:
+def _watch(fn: Callable[..., object], inputs: Call) -> Counter[str]:
     """Count the functions that one call enters, by name.
 
     PyTorch's profiler would attach to the driver and slow later timings. From Python 3.12 on,

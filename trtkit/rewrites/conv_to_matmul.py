@@ -1,75 +1,107 @@
-"""Rules that turn a convolution into a matrix product."""
+"""Rules that turn a convolution into a matmul. See `graph.Rule` for their form."""
 
 from functools import partial
-from types import SimpleNamespace
-from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
-from trtkit.rewrites.graph import Graph, Step, arguments, aten, is_fixed, shape
+from trtkit.rewrites.graph import Graph, Step
 from trtkit.rewrites.layers.banded_conv import BandedConv
-from trtkit.rewrites.layers.convs import is_plain
+from trtkit.rewrites.layers.convs import MAX_COLORS, frozen, is_plain
+from trtkit.rewrites.nodes import arguments, aten, is_fixed, operand, shape
 
 PIECE = 64  # frames
 SMALL_MAP = 256  # pixels; a channel's matrix has the square of this many weights
+MIN_KERNEL = 5  # a smaller depthwise kernel is left as it is
 
 
-def patches(graph: Graph, node: Any) -> bool:
+def patches(graph: Graph, node: fx.Node) -> bool:
     """A convolution whose windows do not overlap is a dense layer on each window."""
     conv = graph.conv(node)
-    return bool(conv) and conv.kernel_size == conv.stride != (1, 1) and _as_dense(graph, node)
+    if conv is None or conv.kernel_size != conv.stride or conv.kernel_size == (1, 1):
+        return False
+    return _as_dense(graph, node, conv)
 
 
-def whole_input(graph: Graph, node: Any) -> bool:
+def whole_input(graph: Graph, node: fx.Node) -> bool:
     """A convolution whose kernel covers its whole input is a dense layer."""
     conv = graph.conv(node)
-    return bool(conv) and shape(node.args[0])[2:] == conv.kernel_size and _as_dense(graph, node)
+    if conv is None or shape(operand(node))[2:] != conv.kernel_size:
+        return False
+    return _as_dense(graph, node, conv)
 
 
-def pointwise(graph: Graph, node: Any) -> bool:
+def pointwise(graph: Graph, node: fx.Node) -> bool:
     """A 1x1 convolution is a dense layer on each pixel."""
     conv = graph.conv(node)
-    return is_plain(conv, 1) and conv.stride == (1, 1) and _as_dense(graph, node)
+    if not is_plain(conv, size=1) or conv.stride != (1, 1):
+        return False
+    return _as_dense(graph, node, conv)
 
 
-def depthwise(graph: Graph, node: Any) -> bool:
-    """Filtering each channel by itself is a product with that channel's own banded matrix."""
+def depthwise(graph: Graph, node: fx.Node) -> bool:
+    """Filtering each channel by itself is a matmul with that channel's own banded matrix."""
     if node.target is aten.conv1d.default:
         return _depthwise_1d(graph, node)
     conv = graph.conv(node)
-    if not conv or not conv.groups == conv.in_channels == conv.out_channels > 1:
+    if conv is None or not _is_depthwise(conv) or conv.kernel_size[0] < MIN_KERNEL:
         return False
-    sides = shape(node.args[0])[2:]
-    pixels = sides[0] * sides[-1]
-    if not is_fixed(sides) or pixels > SMALL_MAP or conv.kernel_size[0] < 5:
+    height, width = shape(operand(node))[2:]
+    pixels = height * width
+    if not is_fixed([height, width]) or pixels > SMALL_MAP:
         return False
-    dots = torch.eye(pixels).to(conv.weight).view(pixels, 1, *sides).expand(-1, conv.groups, -1, -1)
-    band = F.conv2d(dots, conv.weight, None, conv.stride, conv.padding, conv.dilation, conv.groups)
-    step = Step(
-        partial(_by_channel, (*band.shape[2:],)),
-        band=band.flatten(2).transpose(0, 1),
-        bias=conv.bias,
+
+    # Row i of a channel's matrix is its response to an image in which only pixel i is lit.
+    impulses = torch.eye(pixels).to(conv.weight).view(pixels, 1, height, width)
+    responses = F.conv2d(
+        impulses.expand(-1, conv.groups, -1, -1),
+        conv.weight,
+        stride=conv.stride,
+        padding=conv.padding,
+        dilation=conv.dilation,
+        groups=conv.groups,
     )
-    return graph.put(node, step, *node.args)
+    band = responses.flatten(2).transpose(0, 1)  # [channels, pixels in, pixels out]
+    by_channel = partial(_by_channel, sides=tuple(responses.shape[2:]))
+    return graph.put(node, Step(by_channel, band=band, bias=conv.bias), operand(node))
 
 
-def _depthwise_1d(graph: Graph, node: Any) -> bool:
-    x, weight, bias, (stride,), (padding,), dilation, groups = arguments(node).values()
-    weight = graph.constant(weight)
-    if weight is None or weight.shape != (groups, 1, 2 * padding + 1) or dilation != [1]:
+def _is_depthwise(conv: nn.Conv2d) -> bool:
+    return conv.groups > 1 and conv.groups == conv.in_channels == conv.out_channels
+
+
+def _by_channel(x: Tensor, band: Tensor, bias: Tensor, sides: tuple[int, ...]) -> Tensor:
+    y = x.flatten(2).transpose(0, 1) @ band  # [channels, batch, pixels out]
+    return y.transpose(0, 1).unflatten(2, sides) + bias[:, None, None]
+
+
+def _depthwise_1d(graph: Graph, node: fx.Node) -> bool:
+    given = arguments(node)
+    x = given["input"]
+    weight = graph.constant(given["weight"])
+    (stride,) = given["stride"]
+    (padding,) = given["padding"]
+    centered_depthwise = (given["groups"], 1, 2 * padding + 1)
+    if weight is None or weight.shape != centered_depthwise or given["dilation"] != [1]:
         return False
-    if len(shape(x)) != 3 or not is_fixed(shape(x)[2:]) or stride > 2:
+    if len(shape(x)) != 3 or not is_fixed(shape(x)[2:]):
         return False
-    conv = SimpleNamespace(weight=weight, kernel_size=weight.shape[2:], stride=(stride,))
-    return 2 <= padding <= PIECE // 2 and graph.put(node, _AlongTime(conv, shape(node)[2]), x, bias)
+    if stride > 2 or not MIN_KERNEL // 2 <= padding <= PIECE // 2:
+        return False
+    return graph.put(node, _AlongTime(weight, stride, frames=shape(node)[2]), x, given["bias"])
 
 
 class _AlongTime(nn.Module):
-    def __init__(self, conv: Any, frames: int) -> None:
+    """A `BandedConv` on (batch, channels, frames) of any fixed length, which gives `frames`."""
+
+    def __init__(self, weight: Tensor, stride: int, frames: int) -> None:
         super().__init__()
-        self.banded, self.frames = BandedConv(conv, PIECE), frames
+        channels, _, size = weight.shape
+        conv = nn.Conv1d(channels, channels, size, stride, groups=channels, device="meta")
+        conv.weight = frozen(weight)
+        self.banded = BandedConv(conv, PIECE)
+        self.frames = frames
 
     def forward(self, x: Tensor, bias: Tensor | None) -> Tensor:
         x = F.pad(x, (0, -x.shape[2] % PIECE)).transpose(0, 1)
@@ -77,31 +109,33 @@ class _AlongTime(nn.Module):
         return y if bias is None else y + bias[:, None]
 
 
-def _by_channel(sides: tuple[int, ...], x: Tensor, band: Tensor, bias: Tensor) -> Tensor:
-    y = x.flatten(2).transpose(0, 1) @ band
-    return y.transpose(0, 1).unflatten(2, sides) + bias[:, None, None]
-
-
-def _as_dense(graph: Graph, node: Any) -> bool:
-    conv, (x,) = graph.conv(node), node.args
-    plain = (conv.groups, conv.padding, conv.dilation) == (1, (0, 0), (1, 1))
-    if not (plain and is_fixed(shape(x)[2:])):
+def _as_dense(graph: Graph, node: fx.Node, conv: nn.Conv2d) -> bool:
+    """Replace a convolution, if its windows tile its input exactly."""
+    if conv.groups != 1 or conv.padding != (0, 0) or conv.dilation != (1, 1):
         return False
-    if any(side % size for side, size in zip(shape(x)[2:], conv.kernel_size, strict=True)):
+    x = operand(node)
+    sides = shape(x)[2:]
+    if not is_fixed(sides):
         return False
-    # An image arrives a plane for each colour, and a feature map with its channels last.
-    planes = conv.in_channels <= 4
-    weight = (conv.weight if planes else conv.weight.permute(0, 2, 3, 1)).flatten(1)
-    step = Step(partial(_dense, conv.kernel_size, planes), weight=weight, bias=conv.bias)
-    return graph.put(node, step, x)
+    if any(side % size for side, size in zip(sides, conv.kernel_size, strict=True)):
+        return False
+    # An image arrives a plane for each color, and a feature map with its channels last.
+    in_planes = conv.in_channels <= MAX_COLORS
+    weight = conv.weight if in_planes else conv.weight.permute(0, 2, 3, 1)
+    dense = partial(_dense, window=conv.kernel_size, in_planes=in_planes)
+    return graph.put(node, Step(dense, weight=weight.flatten(1), bias=conv.bias), x)
 
 
-def _dense(size: tuple[int, int], planes: bool, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    if size == (1, 1):
+def _dense(
+    x: Tensor, weight: Tensor, bias: Tensor, window: tuple[int, ...], in_planes: bool
+) -> Tensor:
+    if window == (1, 1):
         return F.linear(x.permute(0, 2, 3, 1), weight, bias).permute(0, 3, 1, 2)
-    if planes:
-        cells = x.unflatten(3, (-1, size[1])).unflatten(2, (-1, size[0])).permute(0, 2, 4, 1, 3, 5)
+    height, width = window
+    if in_planes:
+        cells = x.unflatten(3, (-1, width)).unflatten(2, (-1, height))
+        cells = cells.permute(0, 2, 4, 1, 3, 5)  # [batch, rows, columns, channels, height, width]
     else:
-        cells = x.permute(0, 2, 3, 1).unflatten(2, (-1, size[1])).unflatten(1, (-1, size[0]))
-        cells = cells.transpose(2, 3)
+        cells = x.permute(0, 2, 3, 1).unflatten(2, (-1, width)).unflatten(1, (-1, height))
+        cells = cells.transpose(2, 3)  # [batch, rows, columns, height, width, channels]
     return F.linear(cells.flatten(3), weight, bias).permute(0, 3, 1, 2)

@@ -1,11 +1,8 @@
 """Rewrites that match on a model's graph. Whether one is faster, only a measurement can say."""
 
-import copy
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import partial
-from typing import Any
 
 import torch
 from torch import fx
@@ -14,32 +11,28 @@ from trtkit.error_hints import explain
 from trtkit.errors import BadInput, NbhelpersError
 from trtkit.export.calls import Inputs
 from trtkit.export.inputs import Shapes
-from trtkit.rewrites import attention, layouts
-from trtkit.rewrites import conv_to_matmul as products
-from trtkit.rewrites import slice_pushdown as unread
-from trtkit.rewrites import squeeze_excite as gates
+from trtkit.rewrites import attention, conv_to_matmul, layouts, slice_pushdown, squeeze_excite
 from trtkit.rewrites.graph import Graph, Rule
-from trtkit.rewrites.layers.splits import SplitChannels, SplitRows, SplitTaps
 
-# In the order in which they are applied.
+# In the order in which they are applied. Results files store these names.
 RULES: dict[str, Rule] = {
-    "means": gates.means,
-    "tanh SiLU": gates.tanh_silu,
+    "means": squeeze_excite.means,
+    "tanh SiLU": squeeze_excite.tanh_silu,
     "groups": layouts.groups,
-    "patches": products.patches,
+    "patches": conv_to_matmul.patches,
     "stem": layouts.stem,
-    "unread": unread.unread,
+    "unread": slice_pushdown.push_slices_down,
     "tanh GELU": attention.tanh_gelu,
     "attention": attention.attention,
     "added masks": attention.added_masks,
     "shortcuts": layouts.shortcuts,
-    "whole input": products.whole_input,
+    "whole input": conv_to_matmul.whole_input,
     "pools": layouts.pools,
-    "depthwise": products.depthwise,
-    "split rows": partial(layouts.split, form=SplitRows, size=3, least=128),
-    "split channels": partial(layouts.split, form=SplitChannels, size=1, least=1024),
-    "split taps": partial(layouts.split, form=SplitTaps, size=3, least=256),
-    "pointwise": products.pointwise,
+    "depthwise": conv_to_matmul.depthwise,
+    "split rows": layouts.split_rows,
+    "split channels": layouts.split_channels,
+    "split taps": layouts.split_taps,
+    "pointwise": conv_to_matmul.pointwise,
 }
 INEXACT = ("tanh GELU", "tanh SiLU", "added masks")
 
@@ -47,54 +40,91 @@ INEXACT = ("tanh GELU", "tanh SiLU", "added masks")
 def rewrite(
     model: torch.nn.Module, inputs: Inputs, rules: Sequence[str], shapes: Shapes | None = None
 ) -> torch.nn.Module:
-    """Return a rewritten copy of `model`, as a module that takes its tensors by position.
+    """Rewrite a copy of a model, and check it against the model.
 
-    `inputs` and `shapes` are as for `export_onnx`, and the copy serves only those shapes. `rules`
-    are names from the manual's table, or a tuned row's `rules`. One that would change the answers
-    is left out, with a warning. Cast the model first, not the result.
+    A rule that would change the answers is left out, with a warning.
+
+    Args:
+        model: The model, which is not changed. Cast it first, not the result.
+        inputs: As for `export_onnx`.
+        rules: Names from the manual's table, or a tuned row's `rules`.
+        shapes: As for `export_onnx`. The copy serves only these shapes, or else the inputs' own.
+
+    Returns:
+        A module that takes the model's tensors by position.
+
+    Raises:
+        BadInput: If a rule's name is not known.
+        NbhelpersError: If the model cannot be traced, or its graph is wrong with no rule applied.
 
     Example:
-
+        ```python
         rewritten = rewrite(model, x, ["patches", "unread"])
         export_onnx(rewritten, x, "model.onnx")
+        ```
     """
-    if unknown := [name for name in rules if name not in RULES]:
-        raise BadInput(f"There is no rule {unknown[0]!r}. The rules are: {', '.join(RULES)}.")
+    for name in rules:
+        if name not in RULES:
+            raise BadInput(f"There is no rule {name!r}. The rules are: {', '.join(RULES)}.")
     graph = Graph(model, inputs, shapes)
-
-    def checked(names: Sequence[str]) -> torch.nn.Module:
-        module, _ = apply_rules(graph, names)
-        graph.trace.assert_equivalent(module)
-        return module
-
     with suppress(Exception):  # then find the rules at fault, one at a time
-        return checked(rules)
+        return _checked(graph, rules)
+
     try:
-        module, kept = checked([]), list[str]()
+        module = _checked(graph, [])
     except NbhelpersError as error:
         raise type(error)(f"This model's graph cannot be rewritten. {error}") from None
+    kept: list[str] = []
     for name in rules:
         try:
-            module = checked([*kept, name])
-            kept.append(name)
-        except Exception as error:
+            module = _checked(graph, [*kept, name])
+        except Exception as error:  # a rule may fail in any way on a graph that it did not expect
             warnings.warn(f"The rule {name!r} was left out. {explain(error)}", stacklevel=2)
+        else:
+            kept.append(name)
+    return module
+
+
+def _checked(graph: Graph, names: Sequence[str]) -> fx.GraphModule:
+    module, _ = apply_rules(graph, names)
+    graph.trace.assert_equivalent(module)
     return module
 
 
 @torch.no_grad()
-def apply_rules(graph: Graph, names: Sequence[str]) -> tuple[Any, list[str]]:
-    """Return an unchecked module that shares the weights, and the rules that changed something."""
-    graph, applied = copy.copy(graph), []
-    graph.module = fx.GraphModule(graph.module, copy.deepcopy(graph.module.graph))
-    for name in (name for name in RULES if name in names):
-        changes = [RULES[name](graph, node) for node in graph.nodes]
+def apply_rules(graph: Graph, names: Sequence[str]) -> tuple[fx.GraphModule, list[str]]:
+    """Apply rules to a copy of a graph, with no check.
+
+    Args:
+        graph: The graph, which is not changed.
+        names: The rules. They are applied in the order of `RULES`.
+
+    Returns:
+        A module that shares the graph's weights, and the rules that changed something.
+    """
+    graph = graph.copy()
+    applied = []
+    for name, rule in RULES.items():
+        if name not in names:
+            continue
+        changes = [rule(graph, node) for node in graph.nodes]
         if any(changes):
             applied.append(name)
             graph.module.graph.eliminate_dead_code()
-    return fx.GraphModule(graph.module, graph.module.graph).eval(), applied
+    return graph.to_module().eval(), applied
 
 
 def matching(graph: Graph) -> list[str]:
-    """Return the names of the rules that find something to change."""
-    return [name for name in RULES if apply_rules(graph, [name])[1]]
+    """Find the rules that are worth trying.
+
+    Args:
+        graph: The graph, which is not changed.
+
+    Returns:
+        The names of the rules that find something to change in it.
+    """
+    found = []
+    for name in RULES:
+        _, applied = apply_rules(graph, [name])
+        found += applied
+    return found

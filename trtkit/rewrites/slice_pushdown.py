@@ -1,100 +1,172 @@
 """The rule that computes only the rows which are read, such as a transformer's class token."""
 
 import math
-from typing import Any
+from collections.abc import Iterable
+from typing import NamedTuple, cast
 
 import torch
+from torch import fx
 
 from trtkit.export.quantization import is_quantizer
-from trtkit.rewrites.graph import Graph, arguments, aten, shape
+from trtkit.rewrites.graph import Graph
+from trtkit.rewrites.nodes import arguments, aten, operand, shape
 
-Axes = dict[int, int]  # which axis of each argument, by position, becomes the one that is cut
-_HEAVY = (aten.linear.default, aten.matmul.default, aten.scaled_dot_product_attention.default)
+Axes = dict[int, int]  # for each argument to cut, by its position, the axis to cut it on
+HEAVY = (aten.linear.default, aten.matmul.default, aten.scaled_dot_product_attention.default)
 
 
-def unread(graph: Graph, last: Any) -> bool:
+class _Row(NamedTuple):
+    """One position along one axis."""
+
+    axis: int
+    position: int
+
+
+def push_slices_down(graph: Graph, last: fx.Node) -> bool:
     """Where only one row of a result is read, take that row from its inputs instead.
 
-    It works back through the whole graph at once, when it is offered the last node.
+    Args:
+        graph: The graph.
+        last: A node. The rule works back through the whole graph when it is offered the output.
+
+    Returns:
+        Whether a matmul or an attention now has less to do.
     """
     if last.op != "output":
         return False
-    nodes, saved = graph.module.graph, False
+    has_saved_work = False
     for node in reversed(graph.nodes):
-        rows = {_row_read(user) for user in node.users}
-        if len(rows) != 1 or (row := rows.pop()) is None or shape(node)[row[0]] == 1:
+        row = _only_row_read(node)
+        if row is None:
             continue
-        (axis, index), users = row, list(node.users)
-        if (axes := _sources(node, axis)) is None:
+        axes = _source_axes(node, row.axis)
+        if axes is None:
             continue
-        for place, source_axis in axes.items():
-            source = node.args[place]
-            with nodes.inserting_before(node):
-                cut = (source, source_axis, index, index + 1 or None)
-                node.update_arg(place, nodes.call_function(aten.slice.Tensor, cut))
-            node.args[place].meta = _one_row(source, source_axis)
-        node.meta = _one_row(node, axis)
-        if node.target is aten.reshape.default:
-            node.update_arg(1, [1 if i == axis else n for i, n in enumerate(node.args[1])])
-        for user in users:
-            if user.target is aten.select.int:
-                user.update_arg(2, 0)
-            else:
-                user.replace_all_uses_with(node)
-                nodes.erase_node(user)
-        saved |= node.target in _HEAVY
-    return saved
+        _compute_one_row(node, row, axes)
+        has_saved_work |= node.target in HEAVY
+    return has_saved_work
 
 
-def _one_row(node: Any, axis: int) -> dict[str, Any]:
+def _only_row_read(node: fx.Node) -> _Row | None:
+    """Return the row that all of a node's users take, if it has others too."""
+    rows = {_row_read_by(user) for user in node.users}
+    if len(rows) != 1:
+        return None
+    row = rows.pop()
+    if row is None or shape(node)[row.axis] == 1:
+        return None
+    return row
+
+
+def _row_read_by(user: fx.Node) -> _Row | None:
+    if user.target is aten.select.int:
+        given = arguments(user)
+        position = given["index"]
+    elif user.target is aten.slice.Tensor:
+        given = arguments(user)
+        position = given["start"]
+    else:
+        return None
+    if not isinstance(position, int):
+        return None
+    is_slice = user.target is aten.slice.Tensor
+    if is_slice and (given["end"] != _end_after(position) or given["step"] != 1):
+        return None
+    return _Row(given["dim"] % len(shape(operand(user))), position)
+
+
+def _end_after(position: int) -> int | None:
+    """Return the end of a slice of one row. For the row -1 that is not 0, but no end at all."""
+    return None if position == -1 else position + 1
+
+
+def _compute_one_row(node: fx.Node, row: _Row, axes: Axes) -> None:
+    """Slice a node's arguments, and have its users take the one row that is left."""
+    graph = node.graph
+    for place, axis in axes.items():
+        source = operand(node, place)
+        with graph.inserting_before(node):
+            bounds = (axis, row.position, _end_after(row.position))
+            sliced = graph.call_function(aten.slice.Tensor, (source, *bounds))
+        sliced.meta = _meta_of_one_row(source, axis)
+        node.update_arg(place, sliced)
+
+    node.meta = _meta_of_one_row(node, row.axis)
+    if node.target is aten.reshape.default:
+        sizes = list(cast(list[int], node.args[1]))
+        sizes[row.axis] = 1
+        node.update_arg(1, sizes)
+
+    for user in list(node.users):
+        if user.target is aten.select.int:
+            user.update_arg(2, 0)
+        else:
+            user.replace_all_uses_with(node)
+            graph.erase_node(user)
+
+
+def _meta_of_one_row(node: fx.Node, axis: int) -> dict[str, object]:
     sizes = list(shape(node))
     sizes[axis] = 1
     return node.meta | {"shape": tuple(sizes)}
 
 
-def _row_read(user: Any) -> tuple[int, int] | None:
-    """Return the axis and the index, if this node takes one row of its input."""
-    if user.target not in (aten.select.int, aten.slice.Tensor):
+def _source_axes(node: fx.Node, axis: int) -> Axes | None:
+    """Return where a row of `node` comes from. None if it needs the other rows too."""
+    target = node.target
+    rank = len(shape(node))
+    from_end = axis - rank
+    if any(isinstance(value, fx.Node) for value in node.kwargs.values()):
         return None
-    source, axis, index, *rest = arguments(user).values()
-    if not isinstance(index, int) or rest not in ([], [index + 1 or None, 1]):
-        return None
-    return axis % len(shape(source)), index
-
-
-def _sources(node: Any, axis: int) -> Axes | None:
-    """Return where a row of `node` comes from; None if it needs the other rows too."""
-    rank, target = len(shape(node)), node.target
-    back = axis - rank
-
-    def broadcast(*places: int) -> Axes:
-        sizes = {place: shape(source) for place, source in enumerate(node.args) if place in places}
-        return {place: back for place, s in sizes.items() if len(s) >= -back and s[back] != 1}
-
-    if any(isinstance(value, torch.fx.Node) for value in node.kwargs.values()):
-        return None
-    if torch.Tag.pointwise in getattr(target, "tags", ()) or target is aten._to_copy.default:
-        return broadcast(*range(len(node.args)))
+    if _is_elementwise(node):
+        return _broadcast_axes(node, from_end, places=range(len(node.args)))
     if is_quantizer(node):
-        return broadcast(0, 1)
-    if target is aten.linear.default and back < -1:
+        return _broadcast_axes(node, from_end, places=(0, 1))  # the tensor, and its scales
+    if target is aten.linear.default and from_end < -1:
         return {0: axis}
-    if target is aten.layer_norm.default and back < -len(node.args[1]):
+    if target is aten.layer_norm.default and from_end < -len(arguments(node)["normalized_shape"]):
         return {0: axis}
-    if target is aten.softmax.int and node.args[1] % rank != axis:
+    if target is aten.softmax.int and arguments(node)["dim"] % rank != axis:
         return {0: axis}
-    if target is aten.matmul.default and back == -2 and all(shape(x)[1:] for x in node.args):
-        return {0: back}
-    if target is aten.scaled_dot_product_attention.default and back == -2:
-        return None if arguments(node)["is_causal"] else broadcast(0, 3)
+    if target is aten.matmul.default and from_end == -2:
+        are_matrices = all(len(shape(factor)) >= 2 for factor in node.args)
+        return {0: from_end} if are_matrices else None
+    if target is aten.scaled_dot_product_attention.default and from_end == -2:
+        if arguments(node)["is_causal"]:  # the mask depends on a query's position
+            return None
+        return _broadcast_axes(node, from_end, places=(0, 3))  # the queries, and the mask
     if target is aten.permute.default:
-        return {0: node.args[1][axis]}
+        return {0: arguments(node)["dims"][axis]}
     if target is aten.transpose.int:
-        first, second = (dim % rank for dim in node.args[1:])
-        return {0: {first: second, second: first}.get(axis, axis)}
+        first = arguments(node)["dim0"] % rank
+        second = arguments(node)["dim1"] % rank
+        swapped = {first: second, second: first}
+        return {0: swapped.get(axis, axis)}
     if target is aten.reshape.default:
-        before, after = shape(node.args[0]), shape(node)
-        for place, size in enumerate(before):
-            if (size, math.prod(before[:place])) == (after[axis], math.prod(after[:axis])):
-                return {0: place}
+        return _axis_before_reshape(node, axis)
+    return None
+
+
+def _is_elementwise(node: fx.Node) -> bool:
+    is_cast = node.target is aten._to_copy.default
+    return is_cast or torch.Tag.pointwise in getattr(node.target, "tags", ())
+
+
+def _broadcast_axes(node: fx.Node, from_end: int, places: Iterable[int]) -> Axes:
+    """Of these arguments, choose those that have the axis, and are not broadcast along it."""
+    axes = {}
+    for place in places:
+        sizes = shape(node.args[place]) if place < len(node.args) else ()
+        if len(sizes) >= -from_end and sizes[from_end] != 1:
+            axes[place] = from_end
+    return axes
+
+
+def _axis_before_reshape(node: fx.Node, axis: int) -> Axes | None:
+    """An axis survives a reshape if it keeps its size, and as many values stand before it."""
+    before = shape(operand(node))
+    after = shape(node)
+    for place, size in enumerate(before):
+        if size == after[axis] and math.prod(before[:place]) == math.prod(after[:axis]):
+            return {0: place}
     return None

@@ -1,28 +1,70 @@
-"""Recognising and making the convolutions that the rewrites work on."""
+"""Recognizing and making the convolutions that the rewrites work on."""
 
-from typing import Any
+from typing import TypeGuard
 
-import torch
-from torch import nn
+from torch import Tensor, nn
+
+MAX_COLORS = 4  # a convolution on so few channels reads an image, and not a feature map
+
+Sides = int | tuple[int, ...]  # one size for both sides, or the height's and the width's
 
 
-def is_plain(conv: Any, size: int) -> bool:
-    """Say whether `conv` is a dense, square `nn.Conv2d` of this size, padded to keep its sides."""
-    if type(conv) is not nn.Conv2d:
+def is_plain(layer: object, size: int) -> TypeGuard[nn.Conv2d]:
+    """Recognize the usual convolution.
+
+    Args:
+        layer: Anything.
+        size: The side of the kernel.
+
+    Returns:
+        Whether it is a dense, square `nn.Conv2d` of this size, padded with zeros to keep its sides.
+    """
+    if type(layer) is not nn.Conv2d:
         return False
-    form = (conv.kernel_size, conv.padding, conv.dilation, conv.groups, conv.padding_mode)
-    square = conv.stride[0] == conv.stride[1]
-    return square and form == ((size, size), (size // 2, size // 2), (1, 1), 1, "zeros")
+    is_square = layer.kernel_size == (size, size) and layer.stride[0] == layer.stride[1]
+    is_dense = layer.groups == 1 and layer.dilation == (1, 1)
+    keeps_its_sides = layer.padding == (size // 2, size // 2) and layer.padding_mode == "zeros"
+    return is_square and is_dense and keeps_its_sides
 
 
 def conv_with(
-    weight: torch.Tensor, bias: torch.Tensor | None = None, groups: int = 1, **options: Any
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    groups: int = 1,
+    stride: Sides = 1,
+    padding: Sides | str = 0,
+    dilation: Sides = 1,
 ) -> nn.Conv2d:
-    """Return a frozen convolution with these values, on their device and in their precision."""
+    """Make a frozen convolution from its values, on their device and in their precision.
+
+    Args:
+        weight: Shape (outputs, inputs in a group, height, width).
+        bias: One value for each output, or None.
+        groups: As for `nn.Conv2d`.
+        stride: As for `nn.Conv2d`.
+        padding: As for `nn.Conv2d`.
+        dilation: As for `nn.Conv2d`.
+
+    Returns:
+        The layer.
+    """
     outputs, inputs, height, width = weight.shape
     conv = nn.Conv2d(
-        inputs * groups, outputs, (height, width), groups=groups, device="meta", **options
+        in_channels=inputs * groups,
+        out_channels=outputs,
+        kernel_size=(height, width),
+        stride=stride,  # type: ignore[arg-type]
+        padding=padding,  # type: ignore[arg-type]
+        dilation=dilation,  # type: ignore[arg-type]
+        groups=groups,
+        device="meta",
     )
-    conv.weight = nn.Parameter(weight.detach().contiguous(), requires_grad=False)
-    conv.bias = None if bias is None else nn.Parameter(bias.detach(), requires_grad=False)
+    conv.weight = frozen(weight)
+    conv.bias = None if bias is None else frozen(bias)
     return conv
+
+
+def frozen(tensor: Tensor) -> nn.Parameter:
+    """Return a tensor as a contiguous parameter that needs no gradient."""
+    return nn.Parameter(tensor.detach().contiguous(), requires_grad=False)

@@ -1,9 +1,7 @@
 """Making one convolution of two whose outputs are only added together."""
 
-from typing import Any
-
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from trtkit.rewrites.layers.convs import conv_with
 
@@ -12,15 +10,22 @@ class MergedConvs(nn.Module):
     """A sum of 1x1 convolutions, as one convolution on their inputs side by side.
 
     That saves writing the first one's output and reading it back.
+
+    Args:
+        *convs: Plain 1x1 convolutions whose outputs have one shape. Call the module with the
+            input of each, in this order.
     """
 
-    def __init__(self, *convs: Any) -> None:
+    def __init__(self, *convs: nn.Conv2d) -> None:
         super().__init__()
         self.strides = [conv.stride[0] for conv in convs]
-        biases = [conv.bias for conv in convs if conv.bias is not None]
         weight = torch.cat([conv.weight for conv in convs], dim=1)
-        self.conv = conv_with(weight, torch.stack(biases).sum(0) if biases else None)
+        biases: list[Tensor] = [conv.bias for conv in convs if conv.bias is not None]
+        bias = torch.stack(biases).sum(0) if biases else None
+        self.conv: nn.Module = conv_with(weight, bias)
 
-    def forward(self, *inputs: torch.Tensor) -> torch.Tensor:
-        pairs = zip(inputs, self.strides, strict=True)
-        return self.conv(torch.cat([x[:, :, ::n, ::n] if n > 1 else x for x, n in pairs], dim=1))
+    def forward(self, *inputs: Tensor) -> Tensor:
+        pixels_read = []
+        for x, stride in zip(inputs, self.strides, strict=True):
+            pixels_read.append(x[:, :, ::stride, ::stride] if stride > 1 else x)
+        return self.conv(torch.cat(pixels_read, dim=1))

@@ -1,15 +1,16 @@
-"""Giving a model's first convolution enough channels for tensor cores."""
+"""Giving a model's first convolution enough channels for tensor cores.
+
+`F.pad` takes its sizes from the last axis backwards: left, right, top, bottom, and then channels.
+"""
 
 import math
-from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import nn
-from torch.nn.utils.fusion import fuse_conv_bn_eval
+from torch import Tensor, nn
 
 from trtkit.errors import BadInput
-from trtkit.rewrites.layers.convs import conv_with
+from trtkit.rewrites.layers.convs import MAX_COLORS, conv_with
 
 
 class SpaceToDepthConv(nn.Module):
@@ -17,84 +18,105 @@ class SpaceToDepthConv(nn.Module):
 
     At stride 2, each 2x2 cell of pixels becomes one position with four times the channels, and the
     kernel is regrouped to match. Tensor cores take channels 8 or 16 at a time, and idle on 3.
+
+    Args:
+        conv: A dense convolution with a square kernel, stride and padding.
     """
 
-    def __init__(self, conv: Any) -> None:
+    def __init__(self, conv: nn.Conv2d) -> None:
         super().__init__()
-        size, padding, self.step = conv.kernel_size[0], conv.padding[0], conv.stride[0]
-        lead = -padding % self.step  # zero taps in front make the kernel start on a cell's edge
-        cells = math.ceil((lead + size) / self.step)
-        self.size, self.padding, self.cells = size, padding, cells
-        self.before, self.spare = padding + lead, 4 - conv.in_channels
-        taps = (lead, self.step * cells - lead - size) * 2
-        weight = F.pixel_unshuffle(F.pad(conv.weight, (*taps, 0, self.spare)), self.step)
-        self.conv = conv_with(weight, conv.bias)
+        self.size = conv.kernel_size[0]
+        self.padding = int(conv.padding[0])
+        self.step = conv.stride[0]
+        self.spare = MAX_COLORS - conv.in_channels
+        # Zero taps around the kernel make it start and end on a cell's edge.
+        leading = -self.padding % self.step
+        self.cells = math.ceil((leading + self.size) / self.step)
+        trailing = self.step * self.cells - leading - self.size
+        self.before = self.padding + leading
+        weight = F.pad(conv.weight, (leading, trailing, leading, trailing, 0, self.spare))
+        self.conv = conv_with(F.pixel_unshuffle(weight, self.step), conv.bias)
         self.train(conv.training)
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        edges = []
-        for length in (x.shape[3], x.shape[2]):
-            outputs = (length + 2 * self.padding - self.size) // self.step + 1
-            edges += [self.before, self.step * (outputs + self.cells - 1) - length - self.before]
-        return self.conv(F.pixel_unshuffle(F.pad(x, (*edges, 0, self.spare)), self.step))
+    def forward(self, x: Tensor) -> Tensor:
+        right = self._padding_after(x.shape[3])
+        bottom = self._padding_after(x.shape[2])
+        x = F.pad(x, (self.before, right, self.before, bottom, 0, self.spare))
+        return self.conv(F.pixel_unshuffle(x, self.step))
+
+    def _padding_after(self, length: int) -> int:
+        """Return what makes a side end with the last cell that is read. It may be negative."""
+        outputs = (length + 2 * self.padding - self.size) // self.step + 1
+        return self.step * (outputs + self.cells - 1) - length - self.before
 
 
 class SideBySideConv(nn.Module):
     """A stride-1 3x3 convolution on up to 4 channels, on runs of 4 pixels at a time.
 
     With channels last, a run's outputs side by side are already in an image's order.
+
+    Args:
+        conv: A plain 3x3 convolution. The width of its input must be a multiple of 4.
     """
 
-    def __init__(self, conv: Any) -> None:
+    def __init__(self, conv: nn.Conv2d) -> None:
         super().__init__()
-        self.spare = 4 - conv.in_channels
-        taps = torch.cat(
-            [F.pad(conv.weight, (3 + n, 6 - n, 0, 0, 0, self.spare)) for n in range(4)]
-        )
-        weight = taps.unflatten(3, (3, 4)).permute(0, 4, 1, 2, 3).flatten(1, 2)
-        self.conv = conv_with(weight, conv.bias.repeat(4), padding=1)
+        self.spare = MAX_COLORS - conv.in_channels
+        # Three runs are 12 pixels wide. Each pixel of the middle one gets the kernel at its place.
+        kernels = [F.pad(conv.weight, (3 + n, 6 - n, 0, 0, 0, self.spare)) for n in range(4)]
+        by_run = torch.cat(kernels).unflatten(3, (3, 4))  # [outputs, colors, rows, runs, pixels]
+        weight = by_run.permute(0, 4, 1, 2, 3).flatten(1, 2)
+        self.conv = conv_with(weight, _four_times(conv.bias), padding=1)
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
+    def forward(self, x: Tensor) -> Tensor:
         x = _four_channels(x, self.spare).permute(0, 2, 3, 1)
-        y = self.conv(x.reshape(*x.shape[:2], -1, 16).permute(0, 3, 1, 2))
-        return y.permute(0, 2, 3, 1).reshape(*x.shape[:3], -1).permute(0, 3, 1, 2)
+        batch, height, width, _ = x.shape
+        runs = x.reshape(batch, height, -1, 16)
+        y = self.conv(runs.permute(0, 3, 1, 2))
+        return y.permute(0, 2, 3, 1).reshape(batch, height, width, -1).permute(0, 3, 1, 2)
 
 
 class PooledStem(nn.Module):
-    """A ResNet's 7x7 convolution, batch norm, ReLU and max pool, on cells of 4x4 pixels.
+    """A ResNet's 7x7 convolution, ReLU and max pool, on cells of 4x4 pixels.
 
     A cell holds four outputs of the convolution. One 3x3 convolution gives them as four sets of
-    channels, and the pool becomes a maximum over those sets and their neighbours.
+    channels, and the pool becomes a maximum over those sets and their neighbors.
+
+    Args:
+        conv: A plain 7x7 convolution of stride 2, with its batch norm folded in.
     """
 
-    def __init__(self, conv: Any, norm: Any) -> None:
+    def __init__(self, conv: nn.Conv2d) -> None:
         super().__init__()
-        fused: Any = conv if norm is None else fuse_conv_bn_eval(conv, norm)
-        self.spare = 4 - conv.in_channels  # four colours make 64 channels, a whole tile
-        places = [(x, 5 - x, y, 5 - y, 0, self.spare) for y in (1, 3) for x in (1, 3)]
-        weight = F.pixel_unshuffle(torch.cat([F.pad(fused.weight, place) for place in places]), 4)
-        self.conv = conv_with(weight, fused.bias.repeat(4), padding=1)
+        self.spare = MAX_COLORS - conv.in_channels  # four colors make 64 channels, a whole tile
+        kernels = []  # of 12x12 pixels, which is 3x3 cells
+        for top in (1, 3):
+            for left in (1, 3):
+                kernels.append(F.pad(conv.weight, (left, 5 - left, top, 5 - top, 0, self.spare)))
+        weight = F.pixel_unshuffle(torch.cat(kernels), 4)
+        self.conv = conv_with(weight, _four_times(conv.bias), padding=1)
         self.eval()
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        _require_whole_cells(x)
+    def forward(self, x: Tensor) -> Tensor:
+        if x.shape[2] % 4 or x.shape[3] % 4:
+            raise BadInput(f"This stem needs sides that 4 divides, not {tuple(x.shape[2:])}.")
         y = self.conv(F.pixel_unshuffle(_four_channels(x, self.spare), 4)).relu()
         return _pool(_pool(y, axis=2), axis=3)
 
 
-def _four_channels(x: torch.Tensor, spare: int) -> torch.Tensor:
+def _four_times(bias: Tensor | None) -> Tensor | None:
+    return None if bias is None else bias.repeat(4)
+
+
+def _four_channels(x: Tensor, spare: int) -> Tensor:
     """Fill the spare channels with copies of the first. Their weights are zeros."""
     return torch.cat([x] + [x[:, :1]] * spare, dim=1)
 
 
-@torch.fx.wrap  # a tracer cannot follow the test, so it keeps the call
-def _require_whole_cells(x: torch.Tensor) -> None:
-    if x.shape[2] % 4 or x.shape[3] % 4:
-        raise BadInput(f"This stem needs sides that 4 divides, not {tuple(x.shape[2:])}.")
-
-
-def _pool(y: torch.Tensor, axis: int) -> torch.Tensor:
+def _pool(y: Tensor, axis: int) -> Tensor:
     """Take the maximum of 3 places at stride 2, given even places, then odd, as channels."""
     even, odd = y.chunk(2, dim=1)
-    before = torch.cat([odd.narrow(axis, 0, 1), odd.narrow(axis, 0, odd.shape[axis] - 1)], axis)
-    return before.maximum(even).maximum(odd)
+    first = odd.narrow(axis, 0, 1)  # repeated in place of padding, which changes no maximum
+    all_but_last = odd.narrow(axis, 0, odd.shape[axis] - 1)
+    previous = torch.cat([first, all_but_last], axis)
+    return previous.maximum(even).maximum(odd)
