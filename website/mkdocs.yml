@@ -1,4 +1,4 @@
-# `make site` builds this. pages.py adds the pages and the menu; static/ holds only the style.
+# `make site` builds this. pages.py adds the pages and the menu; static/ holds the style and the scripts.
 site_name: A TensorRT course
 site_description: Jupyter notebooks that take a PyTorch model to a fast TensorRT engine, and check its answers
 docs_dir: static
@@ -6,6 +6,7 @@ site_dir: ../site
 use_directory_urls: false  # so that the pages open from a disk too
 hooks: [pages.py]
 extra_css: [course.css]
+extra_javascript: [course.js]
 
 strict: true
 validation:
@@ -50,7 +51,7 @@ markdown_extensions:
 
 plugins:
   - search:
-      separator: '[\s\-_.,:;=()\[\]"`/]+'
+      separator: '[\s\-.,:;=()\[\]"`''/]+'  # not "_", so that a Python name is one word
   - mkdocstrings:
       handlers:
         python:
@@ -58,12 +59,15 @@ plugins:
           options:
             allow_inspection: false  # read the source, and import nothing
             extensions: [docstrings.py]
-            docstring_style: null  # plain Markdown
+            docstring_style: google
+            docstring_options: {returns_multiple_items: false, returns_named_value: false}
+            docstring_section_style: list  # a table is too wide for a phone
             filters: public
             heading_level: 2
             line_length: 88
             members_order: source
             merge_init_into_class: true
+            preload_modules: [trtkit]  # where many of the public names are defined
             separate_signature: true
             show_bases: false
             show_if_no_docstring: true

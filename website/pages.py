@@ -1,106 +1,83 @@
-"""MkDocs' hooks: make the site's pages and its menu from the files of the repository.
+"""MkDocs' hooks: make the site's pages from the files of the repository.
 
 A page keeps its file's path, so a link that works on GitHub works here, and MkDocs checks it.
 """
 
-import ast
 import re
-from collections.abc import Iterable
+from collections.abc import Iterator
 from pathlib import Path
 
-import griffe
+import api_pages
+import downloads
+import navigation
 import notebook_page
 from mkdocs.config.defaults import MkDocsConfig
 from mkdocs.structure.files import File, Files
 
 ROOT = Path(__file__).resolve().parents[1]
-SOURCES = ["README.md", "data/README.md", "docs/*.*", "notebooks/*.ipynb", "notebooks/*.py"]
-# A table's row that starts with a link. The README's two tables are the menu.
-LISTED = re.compile(r"^\| \[(.+?)\]\((.+?)\)", re.MULTILINE)
+SOURCES = ["README.md", "CHANGELOG.md", "data/README.md", "docs/**/*.*", "notebooks/*.ipynb"]
 # JupyterLab needs these above a heading. Here the heading has that id itself.
 ANCHOR = re.compile(r'^<a id=".+"></a>\n\n(?=#)', re.MULTILINE)
+IMAGE_FILE = re.compile(r'<img [^>]*src="(?!data:)(?P<source>[^"]+)"[^>]*>(?!</a>)')
+THEME_SEARCH_WORKER = re.compile(r"assets/javascripts/workers/(?P<name>search\.\w+\.min\.js)")
+
+Content = str | bytes
 
 
-class Converted(File):
-    """A notebook or a script, whose content is now Markdown."""
+class GeneratedFile(File):
+    """A file that exists only in memory. Text is a page of Markdown, and bytes are copied."""
+
+    def __init__(self, name: str, content: Content, config: MkDocsConfig) -> None:
+        self._is_page = isinstance(content, str)
+        super().__init__(name, None, config.site_dir, config.use_directory_urls)
+        if isinstance(content, str):
+            content = ANCHOR.sub("", content).encode()
+        self.content_bytes = content
 
     def is_documentation_page(self) -> bool:
-        return True
-
-
-def page_of(path: Path, config: MkDocsConfig) -> File:
-    name = path.relative_to(ROOT).as_posix()
-    if path.suffix == ".ipynb":
-        text = notebook_page.markdown(path)
-    elif path.suffix == ".py":
-        text = f"# {path.name}\n\n{notebook_page.code_block(path.read_text(encoding='utf-8'))}"
-    elif path.suffix == ".md":
-        text = path.read_text(encoding="utf-8")
-    else:
-        return generated(File, name, path.read_bytes(), config)
-    return generated(Converted, name, ANCHOR.sub("", text), config)
-
-
-def generated(kind: type[File], name: str, content: str | bytes, config: MkDocsConfig) -> File:
-    file = kind(name, None, config.site_dir, config.use_directory_urls)
-    file.content_bytes = content.encode() if isinstance(content, str) else content
-    return file
-
-
-def public_names() -> dict[str, list[str]]:
-    """Map each package to the names that its `__init__.pyi` imports."""
-    packages = {}
-    for stub in sorted(ROOT.glob("nbhelpers/**/__init__.pyi"), key=lambda stub: stub.parent):
-        imports = [n for n in ast.parse(stub.read_bytes()).body if isinstance(n, ast.ImportFrom)]
-        names = [alias.name for node in imports for alias in node.names]
-        packages[".".join(stub.parent.relative_to(ROOT).parts)] = sorted(names, key=str.lower)
-    return packages
-
-
-def returned_classes() -> list[str]:
-    """Return the classes that are not public names, but that a public function returns."""
-    source = griffe.load(ROOT / "nbhelpers", allow_inspection=False)
-    everything = source.modules_collection
-    public = [
-        everything[f"{package}.{name}"].final_target
-        for package, names in public_names().items()
-        for name in names
-    ]
-    returned = {
-        function.returns.canonical_path
-        for function in public
-        if function.is_function and isinstance(function.returns, griffe.ExprName)
-    }
-    own = {path for path in returned if path.startswith("nbhelpers.") and everything[path].is_class}
-    return sorted(own - {item.path for item in public}, key=lambda path: everything[path].name)
-
-
-def reference(title: str, opening: str, paths: Iterable[str]) -> str:
-    """Return a page of mkdocstrings' directives, one for each name."""
-    return "\n\n".join([f"# {title}", opening, *(f"::: {path}" for path in paths)])
+        return self._is_page
 
 
 def on_config(config: MkDocsConfig) -> None:
-    listed = LISTED.findall((ROOT / "README.md").read_text(encoding="utf-8"))
-    notebooks = [{title: path} for title, path in listed if path.endswith(".ipynb")]
-    scripts = [{path.name: f"notebooks/{path.name}"} for path in ROOT.glob("notebooks/*.py")]
-    packages = [{package: f"api/{package}.md"} for package in public_names()]
-    config.nav = [
-        {"Start": "README.md"},
-        {"Notebooks": [{"Which to read": "notebooks/index.ipynb"}, *notebooks, *scripts]},
-        {"Manual": [{title: path} for title, path in listed if path.endswith(".md")]},
-        {"Python names": [*packages, "api/returned.md"]},
-    ]
+    """Set the menu."""
+    config.nav = navigation.menu(ROOT)
 
 
 def on_files(files: Files, config: MkDocsConfig) -> None:
+    """Add every page, figure and download."""
+    for name, content in _contents():
+        files.append(GeneratedFile(name, content, config))
+
+
+def on_page_content(html: str, **_: object) -> str:
+    """Link each image to its file, which a phone can enlarge."""
+    return IMAGE_FILE.sub(r'<a class="enlarge" href="\g<source>">\g<0></a>', html)
+
+
+def on_post_page(html: str, **_: object) -> str:
+    """Have the page search with static/search_worker.js, which wraps the theme's worker."""
+    return THEME_SEARCH_WORKER.sub(r"search_worker.js?\g<name>", html)
+
+
+def _contents() -> Iterator[tuple[str, Content]]:
     for pattern in SOURCES:
         for path in sorted(ROOT.glob(pattern)):
-            files.append(page_of(path, config))
-    for package, names in public_names().items():
-        opening = f"Import each of these names with `from {package} import NAME`."
-        text = reference(package, opening, (f"{package}.{name}" for name in names))
-        files.append(generated(File, f"api/{package}.md", text, config))
-    opening = "The helpers return objects of these classes. You need not import them."
-    text = reference("What they return", opening, returned_classes())
-    files.append(generated(File, "api/returned.md", text, config))
+            yield from _made_from(path)
+    yield from api_pages.pages(ROOT).items()
+    yield downloads.ARCHIVE, downloads.archive(ROOT)
+
+
+def _made_from(path: Path) -> Iterator[tuple[str, Content]]:
+    name = path.relative_to(ROOT).as_posix()
+    if name == "README.md":
+        yield name, downloads.with_archive_button(path.read_text(encoding="utf-8"))
+    elif path.suffix == ".md":
+        yield name, path.read_text(encoding="utf-8")
+    elif path.suffix == ".ipynb":
+        page = notebook_page.NotebookPage(path)
+        yield name, page.markdown
+        yield downloads.notebook_copy(path), path.read_bytes()
+        for figure, image in page.figures.items():
+            yield f"notebooks/{figure}", image
+    else:
+        yield name, path.read_bytes()

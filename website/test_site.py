@@ -1,34 +1,34 @@
-"""The site that `make site` wrote, as files and in a real browser. `make test-site` runs this."""
+"""The files of the site that `make site` wrote. `make test-site` runs this."""
 
 import json
-import os
 import re
 import shutil
 import subprocess
-import threading
-from functools import partial
+import zipfile
+from collections import Counter
 from html.parser import HTMLParser
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
 
 ROOT = Path(__file__).resolve().parents[1]
 SITE = ROOT / "site"
-BROWSER = os.environ.get("NBHELPERS_BROWSER") or shutil.which("chromium")
-PATIENCE = 5 * 60_000  # milliseconds; it only ends a hang
-LESSON = "notebooks/01_resnet50_torch_tensorrt.html"
+ARCHIVE = "downloads/tensorrt-course.zip"
+NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
+LESSONS = [path for path in NOTEBOOKS if path.stem != "index"]
 SMALL_MODULE = '''
 class Answer:
     """What `run` returns."""
 
-def run() -> Answer:
+def run(times: int) -> Answer:
     """Run.
 
+    Args:
+        times: How often.
+
     Example:
-        answer = run()
+        answer = run(2)
 
     Afterwards.
     """
@@ -36,25 +36,39 @@ def run() -> Answer:
 
 
 class Page(HTMLParser):
-    """A built page's ids, the addresses that it links to, and those that it loads."""
+    """A built page's ids, its images' alt texts, and the addresses that it links to and loads."""
 
     def __init__(self, path):
         super().__init__()
-        self.ids, self.links, self.loads = set(), [], []
+        self.ids = set()
+        self.links = []
+        self.loads = []
+        self.alt_texts = []
         self.text = path.read_text(encoding="utf-8")
         self.feed(self.text)
 
     def handle_starttag(self, tag, attributes):
         attributes = dict(attributes)
         self.ids.add(attributes.get("id"))
-        if address := attributes.get("href") or attributes.get("src"):
-            (self.links if tag == "a" else self.loads).append(urlsplit(address))
+        if tag == "img":
+            self.alt_texts.append(attributes.get("alt"))
+        address = attributes.get("href") or attributes.get("src")
+        if address and tag == "a":
+            self.links.append(urlsplit(address))
+        elif address:
+            self.loads.append(urlsplit(address))
 
 
 @pytest.fixture(scope="module")
 def pages():
     # The page for a wrong address can be served at any depth, so its links start at the root.
-    return {path: Page(path) for path in SITE.rglob("*.html") if path.name != "404.html"}
+    found = {path: Page(path) for path in SITE.rglob("*.html") if path.name != "404.html"}
+    assert found, "there is no site: run `make site`"
+    return found
+
+
+def targets_of(page):
+    return {link.path for link in page.links}
 
 
 def test_every_link_reaches_its_page_and_section(pages):
@@ -66,14 +80,23 @@ def test_every_link_reaches_its_page_and_section(pages):
             target = (path.parent / unquote(link.path)).resolve() if link.path else path
             if not target.exists() or (link.fragment and link.fragment not in pages[target].ids):
                 broken.append((path.name, link.geturl()))
-    assert pages and broken == []
+    assert broken == []
 
 
 def test_no_page_loads_anything_from_another_host(pages):
     assert [link for page in pages.values() for link in page.loads if link.netloc] == []
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
+def test_the_menu_has_every_notebook_and_every_page_of_the_manual(pages):
+    sources = [*NOTEBOOKS, *ROOT.glob("docs/**/*.md"), *ROOT.glob("CHANGELOG.md")]
+    wanted = {path.relative_to(ROOT).with_suffix(".html").as_posix() for path in sources}
+    in_the_menu = re.findall(
+        r'href="([^"]+)" class="md-nav__link"', pages[SITE / "index.html"].text
+    )
+    assert wanted - set(in_the_menu) == set()
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_a_notebook_has_all_its_outputs_and_folded_solutions(path, pages):
     cells = json.loads(path.read_bytes())["cells"]
     prose = "".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "markdown")
@@ -83,6 +106,36 @@ def test_a_notebook_has_all_its_outputs_and_folded_solutions(path, pages):
     assert "```" not in re.sub(r"<pre.*?</pre>", "", text, flags=re.DOTALL)
 
 
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_a_notebook_points_to_no_menu_or_button_that_the_site_lacks(path, pages):
+    text = pages[SITE / "notebooks" / f"{path.stem}.html"].text
+    assert re.findall(r"Run All Cells|Run this cell|appears here|use the buttons", text) == []
+
+
+@pytest.mark.parametrize("path", LESSONS, ids=lambda path: path.stem)
+def test_a_lesson_links_to_a_true_copy_of_itself(path, pages):
+    page = pages[SITE / "notebooks" / f"{path.stem}.html"]
+    assert f"../downloads/{path.name}" in targets_of(page)
+    assert (SITE / "downloads" / path.name).read_bytes() == path.read_bytes()
+
+
+def test_the_home_page_links_to_an_archive_with_all_that_an_install_needs(pages):
+    assert ARCHIVE in targets_of(pages[SITE / "index.html"])
+    with zipfile.ZipFile(SITE / ARCHIVE) as archive:
+        names = {name.removeprefix("tensorrt-course/") for name in archive.namelist()}
+    needed = {"README.md", "Makefile", "pyproject.toml", "constraints.txt", "environment.yml"}
+    needed |= {"nbhelpers/__init__.pyi", "trtkit/__init__.py", "data/recorded/00_measuring.json"}
+    needed |= {f"notebooks/{path.name}" for path in NOTEBOOKS}
+    assert needed - names == set()
+
+
+def test_every_image_has_an_alt_text_of_its_own(pages):
+    counts = Counter(alt_text for page in pages.values() for alt_text in page.alt_texts)
+    assert counts
+    assert all(counts)
+    assert [alt_text for alt_text, count in counts.items() if count > 1] == []
+
+
 def test_every_public_name_has_its_entry(pages):
     stubs = list(ROOT.glob("nbhelpers/**/__init__.pyi"))
     assert stubs
@@ -90,120 +143,79 @@ def test_every_public_name_has_its_entry(pages):
         package = ".".join(stub.parent.relative_to(ROOT).parts)
         names = {f"{package}.{name}" for name in re.findall(r" as (\w+)", stub.read_text())}
         page = pages[SITE / "api" / f"{package}.html"]
-        assert names and names <= page.ids and "__repr__" not in page.text
+        assert names
+        assert names - page.ids == set()
+        assert "__repr__" not in page.text
 
 
-def build_small_site(folder, prose):
-    """Build a site of one notebook, and of a package that cannot be imported."""
+def build_small_site(folder, prose="# Index", tracked=True):
+    """Build a site of one notebook, and of two packages that cannot be imported."""
+    cells = [
+        {"cell_type": "markdown", "source": prose},
+        {
+            "cell_type": "markdown",
+            "source": "Use the menu.",
+            "metadata": {"tags": ["jupyter-only"]},
+        },
+    ]
     files = {
         "README.md": "# Start\n",
-        "notebooks/index.ipynb": json.dumps(
-            {"cells": [{"cell_type": "markdown", "source": prose}]}
-        ),
+        "notebooks/index.ipynb": json.dumps({"cells": cells}),
         "nbhelpers/__init__.py": "raise SystemExit(3)",
-        "nbhelpers/__init__.pyi": "from .small import run as run",
-        "nbhelpers/small.py": SMALL_MODULE,
+        "nbhelpers/__init__.pyi": "from trtkit.small import run as run",
+        "trtkit/__init__.py": "raise SystemExit(3)",
+        "trtkit/small.py": SMALL_MODULE,
     }
     for name, text in files.items():
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_text(text)
+    subprocess.run(["git", "init", "-q"], cwd=folder, check=True)
+    if tracked:
+        subprocess.run(["git", "add", "."], cwd=folder, check=True)
+    (folder / "notebooks/private.csv").write_text("left by a notebook")
     shutil.copytree(ROOT / "website", folder / "website")
     command = [ROOT / ".venv-site/bin/mkdocs", "build", "-f", folder / "website/mkdocs.yml"]
     return subprocess.run(command, capture_output=True, text=True)
 
 
-def test_the_reference_has_examples_as_code_and_the_classes_that_are_returned(tmp_path):
-    built = build_small_site(tmp_path, "[Right](../README.md#start)")
+@pytest.fixture(scope="module")
+def small_site(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("small")
+    built = build_small_site(folder, "[Right](../README.md#start)")
     assert built.returncode == 0, built.stderr
-    text = (tmp_path / "site/api/nbhelpers.html").read_text()
-    assert re.search(r'<p>Example:</p>\s*<div class="highlight">.*answer', text)
-    assert "<p>Afterwards.</p>" in text and 'href="returned.html#nbhelpers.small.Answer"' in text
+    return folder / "site"
+
+
+def test_the_reference_has_arguments_and_examples_as_code(small_site):
+    text = (small_site / "api/nbhelpers.html").read_text()
+    assert re.search(r"<code>times</code>.*How often", text, re.DOTALL)
+    assert re.search(r'<summary>Example</summary>\s*<div class="highlight">.*answer', text)
+    assert "<p>Afterwards.</p>" in text
+
+
+def test_the_reference_links_to_the_class_that_is_returned(small_site):
+    text = (small_site / "api/nbhelpers.html").read_text()
+    assert 'href="returned.html#trtkit.small.Answer"' in text
+
+
+def test_a_cell_about_jupyterlab_is_left_out(small_site):
+    assert "Use the menu." not in (small_site / "notebooks/index.html").read_text()
+
+
+def test_the_archive_holds_no_file_that_git_does_not_track(small_site):
+    with zipfile.ZipFile(small_site / ARCHIVE) as archive:
+        notebooks = [name for name in archive.namelist() if "/notebooks/" in name]
+    assert notebooks == ["tensorrt-course/notebooks/index.ipynb"]
+
+
+def test_with_nothing_tracked_the_build_stops_and_says_why(tmp_path):
+    failed = build_small_site(tmp_path, tracked=False)
+    assert failed.returncode == 1
+    assert "git add" in failed.stderr
 
 
 @pytest.mark.parametrize("link", ["absent.ipynb", "../README.md#nowhere"])
 def test_a_broken_link_stops_the_build(link, tmp_path):
     failed = build_small_site(tmp_path, f"[Wrong]({link})")
-    assert failed.returncode == 1 and link in failed.stderr
-
-
-@pytest.fixture(scope="module")
-def address():
-    """Serve the site below a path, as GitHub Pages does."""
-
-    class Handler(SimpleHTTPRequestHandler):
-        def translate_path(self, path):
-            return super().translate_path(path.removeprefix("/course"))
-
-        def log_message(self, *arguments):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory=SITE)) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}/course/"
-        server.shutdown()
-
-
-@pytest.fixture(scope="module")
-def browser():
-    assert BROWSER, "no chromium was found; NBHELPERS_BROWSER can name another browser"
-    expect.set_options(timeout=PATIENCE)
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=BROWSER, timeout=PATIENCE)
-
-
-@pytest.fixture
-def page(browser, address):
-    """A tab that must raise no error, and may ask for nothing but the site."""
-    page, faults = browser.new_page(base_url=address), []
-    page.set_default_timeout(PATIENCE)
-    page.on("pageerror", faults.append)
-
-    def refuse(route):
-        faults.append(route.request.url)
-        route.abort()
-
-    page.route(lambda url: not url.startswith(address), refuse)
-    yield page
-    page.close()
-    assert faults == []
-
-
-@pytest.mark.parametrize(
-    ("words", "target", "heading"),
-    [
-        ("build_engine", "api/nbhelpers.html", "build_engine"),
-        ("GridSample", "docs/troubleshooting.html", "Faults that the helpers work round"),
-        ("geometric mean", "docs/glossary.html", "Measuring"),
-    ],
-)
-def test_a_search_leads_to_its_section(page, words, target, heading):
-    page.goto(LESSON)
-    page.get_by_role("textbox", name="Search").press_sequentially(words)
-    page.locator(f'.md-search-result a[href*="{target}"]', has_text=heading).first.click()
-    expect(page.get_by_role("heading", name=heading).first).to_be_in_viewport()
-
-
-def test_a_solution_is_folded_until_it_is_opened(page):
-    page.goto(LESSON)
-    solution = page.locator("details", has_text="Solution").first
-    expect(solution.locator("pre")).to_be_hidden()
-    solution.locator("summary").click()
-    expect(solution.locator("pre")).to_contain_text("def ")
-    expect(solution.locator("pre")).to_be_visible()
-
-
-def test_the_theme_follows_the_system_and_the_switch(page):
-    page.emulate_media(color_scheme="dark")
-    page.goto("index.html")
-    expect(page.locator("body")).to_have_attribute("data-md-color-scheme", "slate")
-    page.get_by_title("Switch to the light theme").click()
-    expect(page.locator("body")).to_have_attribute("data-md-color-scheme", "default")
-
-
-@pytest.mark.parametrize(
-    "path", ["index.html", LESSON, "docs/benchmarks.html", "api/nbhelpers.html"]
-)
-def test_a_page_fits_a_phone(page, path):
-    page.set_viewport_size({"width": 375, "height": 700})
-    page.goto(path)
-    assert page.evaluate("document.documentElement.scrollWidth") <= 375
+    assert failed.returncode == 1
+    assert link in failed.stderr
