@@ -1,9 +1,10 @@
-"""Turning one model into something callable on each back end."""
+"""Turning one model into something callable on each backend."""
 
 import copy
 import shutil
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -11,151 +12,205 @@ from typing import Any
 
 import torch
 
-from trtkit.bench.subject import Subject
 from trtkit.bench.variant import Variant
 from trtkit.deploy.contents import write_archive, write_onnx, write_plan
+from trtkit.deploy.manifest import Manifest
 from trtkit.errors import BuildFailed, Unavailable
-from trtkit.export.exporters import Flat, export_program
+from trtkit.export.calls import Flat
+from trtkit.export.exporters import export_program
 from trtkit.measure.introspect import BackendInfo, what_ran
+from trtkit.models.model import Model
 from trtkit.progress import quietly
 from trtkit.runtime import libraries
-from trtkit.runtime.baselines import best_torch_compile
+from trtkit.runtime.baselines import best_torch_compile, in_graph
 from trtkit.runtime.builder import build_engine
-from trtkit.runtime.cuda_graph import CudaGraph, Lanes, in_graph
+from trtkit.runtime.cuda_graph import CudaGraph, Run
+from trtkit.runtime.multi_stream import MultiStream
 from trtkit.runtime.ort_runner import OrtRunner
 from trtkit.runtime.trt_runner import TrtRunner
 
 
 @dataclass
 class Built:
-    """A variant, ready to call. `write(folder)` stores it, and returns how run.py is to load it."""
+    """A variant, ready to call.
 
-    fn: Callable[..., Any]
-    write: Callable[[Path], dict[str, Any]]
-    fields: dict[str, Any] = field(default_factory=dict)  # for its row
+    Attributes:
+        fn: Takes the inputs by position.
+        write: Stores the variant in a folder, and returns how run.py is to load it.
+        fields: What its row says besides the timing and the check.
+    """
+
+    fn: Run
+    write: Callable[[Path], Manifest]
+    fields: dict[str, Any] = field(default_factory=dict)
 
 
 class _ForOneShape:
     """A function that was made for the timed shapes, and another for the rest of the range."""
 
-    def __init__(self, fast: Any, general: Any, examples: tuple[torch.Tensor, ...]) -> None:
-        self.fast, self.general, self.shapes = fast, general, [x.shape for x in examples]
+    def __init__(self, fast: Run, general: Run, examples: tuple[torch.Tensor, ...]) -> None:
+        self.fast = fast
+        self.general = general
+        self.shapes = [x.shape for x in examples]
 
-    def __call__(self, *inputs: torch.Tensor) -> Any:
-        return (self.fast if [x.shape for x in inputs] == self.shapes else self.general)(*inputs)
+    def __call__(self, *inputs: torch.Tensor) -> object:
+        if [x.shape for x in inputs] == self.shapes:
+            return self.fast(*inputs)
+        return self.general(*inputs)
 
-    def what_ran(self, *inputs: Any) -> BackendInfo:
+    def what_ran(self, *inputs: torch.Tensor) -> BackendInfo:
         return what_ran(self.fast, *inputs)
 
 
-def build(subject: Subject, variant: Variant) -> Built:
-    if subject.device == "cuda":
+def build(model: Model, variant: Variant) -> Built:
+    """Convert, export and compile a model as a variant needs.
+
+    Args:
+        model: The model and its inputs.
+        variant: The form to make.
+
+    Returns:
+        The variant, not yet checked.
+
+    Raises:
+        Unavailable: If this machine cannot run it. A backend may raise anything else.
+    """
+    if model.device == "cuda":
         libraries.require_card_for(variant.precision)
     if "tensorrt" in variant.backend:
         libraries.require_gpu(variant.label)
-        if subject.device != "cuda":
+        if model.device != "cuda":
             raise Unavailable(f"{variant.label} runs only with device='cuda'.")
     if variant.backend in ("eager", "torch.compile"):
-        return _pytorch(subject, variant)
+        return _pytorch(model, variant)
     if variant.backend == "torch-tensorrt":
-        return _torch_tensorrt(subject, variant)
+        return _torch_tensorrt(model, variant)
     if variant.backend == "onnxruntime":
-        return _onnxruntime(subject, variant, subject.device)
+        return _onnxruntime(model, variant, provider=model.device)
     if variant.backend == "onnxruntime-tensorrt":
-        try:
-            return _onnxruntime(subject, variant, "tensorrt")
-        except Unavailable:
-            built, label = _tensorrt(subject, variant), replace(variant, backend="tensorrt").label
-            note = (
-                "ONNX Runtime's TensorRT provider did not load, so TensorRT ran the model directly"
-            )
-            return replace(built, fields=built.fields | {"label": label, "note": note})
-    return _tensorrt(subject, variant)
+        return _onnxruntime_or_tensorrt(model, variant)
+    return _tensorrt(model, variant)
 
 
-def _one_lane(subject: Subject, variant: Variant) -> Subject:
+def _per_stream(model: Model, variant: Variant) -> Model:
     """Return what each stream runs: the model on half the batch, if there are two streams."""
-    return subject.as_module().halved() if variant.lanes > 1 else subject
+    if variant.num_streams == 1:
+        return model
+    half = model.as_torch().halved()
+    assert half is not None, "the search offers two streams only for a fixed, even batch"
+    return half
 
 
-def _pytorch(subject: Subject, variant: Variant) -> Built:
+def _pytorch(model: Model, variant: Variant) -> Built:
     # Eager FP32 is PyTorch as it comes. Every other row gets the layout that tensor cores like.
-    plain = variant == Variant("eager", "fp32") or subject.device == "cpu"
-    lane = _one_lane(subject, variant).as_module()
-    inputs = subject.inputs_for(variant.precision).call
-    form = (variant.precision, variant.rules, not plain)
-    fn: Any = Flat(*lane.runnable(*form))
-    how, fields = {"kind": "eager", "cudnn_benchmark": True}, {}
+    channels_last = model.device == "cuda" and variant != Variant("eager", "fp32")
+    part = _per_stream(model, variant).as_torch()
+    make_copy = partial(
+        part.for_pytorch, variant.precision, variant.rules, channels_last=channels_last
+    )
+    inputs = model.inputs_for(variant.precision).call
+    eager = Flat(*make_copy())
+    fn: Run = eager
+    how = {"kind": "eager", "cudnn_benchmark": True, "lanes": variant.num_streams}
+    fields = {}
     if variant.backend == "torch.compile":
-        eager, fn = fn, best_torch_compile(fn, *inputs, lanes=variant.lanes)
-        how = {"kind": "torch_compile", "cudnn_benchmark": getattr(fn, "cudnn_benchmark", True)}
-        if subject.inputs.axes:
-            fn = _ForOneShape(fn, eager, inputs)
-            fields = {"note": "Compiled for the timed shape alone; other shapes ran eagerly"}
+        fn = best_torch_compile(eager, *inputs, lanes=variant.num_streams)
+        how |= {"kind": "torch_compile", "cudnn_benchmark": getattr(fn, "cudnn_benchmark", True)}
+        if model.inputs.axes:
+            fn = _ForOneShape(fast=fn, general=eager, examples=inputs)
+            fields["note"] = "Compiled for the timed shape alone; other shapes ran eagerly"
 
-    def write(folder: Path) -> dict[str, Any]:
-        model, given = lane.runnable(*form)
-        program = export_program(model, given, lane.inputs.shapes)
+    def write(folder: Path) -> Manifest:
+        module, call = make_copy()
+        program = export_program(module, call, part.inputs.shapes)
         program.example_inputs = None  # example.pt has them
         with quietly():
             write_archive(torch.export.save, program, folder / "model.pt2")
-        return how | {"lanes": variant.lanes}
+        return dict(how)
 
     return Built(fn, write, fields)
 
 
-def _torch_tensorrt(subject: Subject, variant: Variant) -> Built:
+def _torch_tensorrt(model: Model, variant: Variant) -> Built:
     if variant.precision == "int8" and libraries.is_rtx():
         raise Unavailable("Torch-TensorRT has no INT8 under TensorRT-RTX. Use tensorrt:int8.")
     torch_tensorrt = libraries.import_torch_tensorrt()
-    inputs = subject.inputs_for(variant.precision).call
-    model, given = subject.as_module().module(variant.precision, variant.rules)
-    program = export_program(model, given, subject.inputs.shapes)
-    # torch.fx's graph splitter parses the command line, and exits on a flag such as --all.
-    command, sys.argv = sys.argv, sys.argv[:1]
-    try:
-        with quietly():
-            module = torch_tensorrt.dynamo.compile(program, inputs, min_block_size=1)
-    finally:
-        sys.argv = command
-    if not (proof := what_ran(module)).engines:
-        raise BuildFailed(f"Torch-TensorRT left the whole model in PyTorch ({proof}).")
+    inputs = model.inputs_for(variant.precision).call
+    module, call = model.as_torch().converted(variant.precision, variant.rules)
+    program = export_program(module, call, model.inputs.shapes)
+    with _hidden_command_line(), quietly():
+        compiled = torch_tensorrt.dynamo.compile(program, inputs, min_block_size=1)
+    info = what_ran(compiled)
+    if not info.engines:
+        raise BuildFailed(f"Torch-TensorRT left the whole model in PyTorch ({info}).")
 
-    def write(folder: Path) -> dict[str, Any]:
+    def write(folder: Path) -> Manifest:
+        save = partial(torch_tensorrt.save, retrace=False)
         with quietly():
-            write_archive(partial(torch_tensorrt.save, retrace=False), module, folder / "model.pt2")
+            write_archive(save, compiled, folder / "model.pt2")
         return {"kind": "torch_tensorrt", "library": libraries.import_tensorrt().__name__}
 
-    if subject.inputs.axes:  # a captured engine must never see another shape
-        return Built(_ForOneShape(in_graph(copy.deepcopy(module), *inputs), module, inputs), write)
-    return Built(in_graph(module, *inputs), write)
+    if not model.inputs.axes:
+        return Built(in_graph(compiled, *inputs), write)
+    # A captured engine must never see another shape, so the capture gets a copy of its own.
+    captured = in_graph(copy.deepcopy(compiled), *inputs)
+    return Built(_ForOneShape(fast=captured, general=compiled, examples=inputs), write)
 
 
-def _onnxruntime(subject: Subject, variant: Variant, provider: str) -> Built:
-    path, fast = subject.onnx(variant.precision, variant.rules), provider == "cuda"
-    runner = OrtRunner(path, provider, cuda_graph=fast, channels_last=fast)
+@contextmanager
+def _hidden_command_line() -> Iterator[None]:
+    """torch.fx's graph splitter parses the command line, and exits on a flag such as --all."""
+    command_line = sys.argv
+    sys.argv = command_line[:1]
+    try:
+        yield
+    finally:
+        sys.argv = command_line
 
-    def write(folder: Path) -> dict[str, Any]:
+
+def _onnxruntime(model: Model, variant: Variant, provider: str) -> Built:
+    path = model.onnx(variant.precision, variant.rules)
+    is_cuda = provider == "cuda"
+    runner = OrtRunner(path, provider, cuda_graph=is_cuda, channels_last=is_cuda)
+
+    def write(folder: Path) -> Manifest:
         write_onnx(path, folder)
         return {"kind": "onnxruntime", **runner.settings}
 
-    note = {"note": "ONNX Runtime could not capture this model in a CUDA graph"}
-    return Built(runner, write, note if fast and not runner.cuda_graph else {})
+    fields = {}
+    if is_cuda and not runner.cuda_graph:
+        fields["note"] = "ONNX Runtime could not capture this model in a CUDA graph"
+    return Built(runner, write, fields)
 
 
-def _tensorrt(subject: Subject, variant: Variant) -> Built:
-    lane, inputs = _one_lane(subject, variant), subject.inputs_for(variant.precision).call
-    path = lane.onnx(variant.precision, variant.rules)
-    plan = build_engine(path, lane.inputs.shapes)
-    fn: Any = (runner := TrtRunner(plan, cuda_graph=True))
-    if variant.lanes > 1:
-        fn = CudaGraph(Lanes(runner, [runner.context() for _ in range(variant.lanes)]), *inputs)
+def _onnxruntime_or_tensorrt(model: Model, variant: Variant) -> Built:
+    try:
+        return _onnxruntime(model, variant, provider="tensorrt")
+    except Unavailable:
+        built = _tensorrt(model, variant)
+    built.fields["label"] = replace(variant, backend="tensorrt").label
+    built.fields["note"] = (
+        "ONNX Runtime's TensorRT provider did not load, so TensorRT ran the model directly"
+    )
+    return built
+
+
+def _tensorrt(model: Model, variant: Variant) -> Built:
+    part = _per_stream(model, variant)
+    inputs = model.inputs_for(variant.precision).call
+    path = part.onnx(variant.precision, variant.rules)
+    plan = build_engine(path, part.inputs.shapes)
+    runner = TrtRunner(plan, cuda_graph=True)
+    fn: Run = runner
+    if variant.num_streams > 1:
+        contexts = [runner.context() for _ in range(variant.num_streams)]
+        fn = CudaGraph(MultiStream(runner, contexts), *inputs)
     fn(*inputs)  # compiling its kernels is a part of the build
     kernels = runner.kernels.path
 
-    def write(folder: Path) -> dict[str, Any]:
+    def write(folder: Path) -> Manifest:
         if kernels.exists():
             shutil.copyfile(kernels, folder / kernels.name)
-        return write_plan(plan, path, folder, variant.lanes)
+        return write_plan(plan, path, folder, variant.num_streams)
 
     return Built(fn, write, {"plan_cached": plan.cached, "warnings": runner.warnings})

@@ -1,4 +1,4 @@
-"""`nbhelpers cache`."""
+"""`nbhelpers cache`: listing and clearing the cached engines."""
 
 import argparse
 
@@ -7,15 +7,34 @@ from trtkit.runtime import cache as engines
 
 
 def cache(args: argparse.Namespace) -> int:
+    """Run the command.
+
+    Args:
+        args: The parsed flags.
+
+    Returns:
+        The exit status.
+    """
     if args.clear:
-        plans, decisions = engines.clear(), cache_entries("tuning", ".json")
-        for decision in decisions:
-            decision.unlink(missing_ok=True)
-        print(f"Deleted {plans} plans and {len(decisions)} search decisions from {cache_folder()}")
-        return 0
+        _clear()
+    else:
+        _list()
+    return 0
+
+
+def _clear() -> None:
+    plans = engines.clear()
+    decisions = cache_entries("tuning", ".json")
+    for decision in decisions:
+        decision.unlink(missing_ok=True)
+    print(f"Deleted {plans} plans and {len(decisions)} search decisions from {cache_folder()}")
+
+
+def _list() -> None:
     entries = engines.entries()
     for entry in entries:
-        line = "{source}: {precision}, {megabytes:.1f} MB, {tensorrt}, GPU {gpu}, shapes {shapes}"
-        print(line.format(**entry, megabytes=entry["bytes"] / 1e6))
+        print(
+            f"{entry['source']}: {entry['precision']}, {entry['bytes'] / 1e6:.1f} MB, "
+            f"{entry['tensorrt']}, GPU {entry['gpu']}, shapes {entry['shapes']}"
+        )
     print(f"{len(entries)} plans in {cache_folder('engines')}")
-    return 0

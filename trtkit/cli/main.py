@@ -10,7 +10,7 @@ import sys
 from collections.abc import Sequence
 from typing import TypeAlias
 
-from trtkit.cli import bench_flags, model_flags
+from trtkit.cli import bench_flags, model_flags, predict, serve
 from trtkit.cli.model_flags import path
 from trtkit.errors import NbhelpersError
 
@@ -38,7 +38,11 @@ def add_command(
 
 
 def make_parser() -> tuple[argparse.ArgumentParser, Commands]:
-    """Return a parser with the toolkit's commands, and the place to add more."""
+    """Make the parser.
+
+    Returns:
+        A parser with the toolkit's commands, and the place to add more.
+    """
     top = argparse.ArgumentParser(prog="nbhelpers", description="Tools of the TensorRT course.")
     commands = top.add_subparsers(dest="command", required=True, metavar="COMMAND")
     _add_bench(commands)
@@ -46,6 +50,8 @@ def make_parser() -> tuple[argparse.ArgumentParser, Commands]:
     _add_build(commands)
     _add_find_fault(commands)
     _add_verify(commands)
+    _add_predict(commands)
+    _add_serve(commands)
     _add_cache(commands)
     return top, commands
 
@@ -54,27 +60,26 @@ def _add_bench(commands: Commands) -> None:
     summary = "time a model on each backend, and check its answers"
     command = add_command(commands, "bench", "trtkit.cli.bench:bench", summary)
     bench_flags.add(command)
-    model_flags.add_older_spellings(command)
 
 
 def _add_model(command: argparse.ArgumentParser) -> None:
-    command.add_argument("file", type=path, nargs="?", metavar="FILE.onnx", help="or give --model")
     model_flags.add(command)
-    model_flags.add_older_spellings(command)
+    command.add_argument("file", type=path, nargs="?", metavar="FILE.onnx", help="or give --model")
 
 
 def _add_export(commands: Commands) -> None:
     summary = "write a model as ONNX, and check the file"
-    command = add_command(commands, "export", "trtkit.cli.convert:export", summary)
+    command = add_command(commands, "export", "trtkit.cli.export:export", summary)
     _add_model(command)
     flag = command.add_argument
-    flag("--out", type=path, metavar="FILE", required=True)
+    flag("--out", type=path, metavar="FILE")
+    flag("--save", type=path, metavar="DIR", help="write a folder that runs it on a CPU")
     flag("--no-check", action="store_true", help="write it even if it cannot be checked")
 
 
 def _add_build(commands: Commands) -> None:
     summary = "build a TensorRT plan; TensorRT-RTX needs no GPU for it"
-    command = add_command(commands, "build", "trtkit.cli.convert:build", summary)
+    command = add_command(commands, "build", "trtkit.cli.build:build", summary)
     _add_model(command)
     model_flags.add_accuracy(command)
     flag = command.add_argument
@@ -86,18 +91,31 @@ def _add_build(commands: Commands) -> None:
 
 def _add_find_fault(commands: Commands) -> None:
     summary = "cut a model down to the nodes that TensorRT gets wrong"
-    command = add_command(commands, "find-fault", "trtkit.cli.convert:find_fault", summary)
+    command = add_command(commands, "find-fault", "trtkit.cli.find_fault:find_fault", summary)
     _add_model(command)
     flag = command.add_argument
-    flag("--out", type=path, metavar="FILE")
+    flag("--out", type=path, metavar="FILE", default="fault.onnx")
     flag("--rules", nargs="+", metavar="RULE", help="rewrite as a +tuned row did")
     flag("--no-workarounds", action="store_true", help="leave known faults in")
 
 
 def _add_verify(commands: Commands) -> None:
     summary = "check a saved folder on this machine"
-    command = add_command(commands, "verify", "trtkit.deploy.verify:verify", summary)
+    command = add_command(commands, "verify", "trtkit.cli.verify:verify", summary)
     command.add_argument("folder", type=path, metavar="DIR")
+    command.add_argument(
+        "--device", choices=("cpu",), help="run a TensorRT folder's ONNX file on the CPU"
+    )
+
+
+def _add_predict(commands: Commands) -> None:
+    summary = "run a saved folder on texts or images"
+    predict.add_flags(add_command(commands, "predict", "trtkit.cli.predict:predict", summary))
+
+
+def _add_serve(commands: Commands) -> None:
+    summary = "serve a saved folder over HTTP"
+    serve.add_flags(add_command(commands, "serve", "trtkit.cli.serve:serve", summary))
 
 
 def _add_cache(commands: Commands) -> None:
@@ -108,6 +126,10 @@ def _add_cache(commands: Commands) -> None:
 def run(parser: argparse.ArgumentParser, argv: Sequence[str] | None = None) -> int:
     """Run the command in `argv`, or else in `sys.argv`.
 
+    Args:
+        parser: What `make_parser` returned, perhaps with more commands.
+        argv: The words after the program's name.
+
     Returns:
         0 for success and 1 for a failure. A usage error exits with 2.
     """
@@ -116,8 +138,7 @@ def run(parser: argparse.ArgumentParser, argv: Sequence[str] | None = None) -> i
     args.command_line = shlex.join(["nbhelpers", *words])
     if "model" in args:
         flags = bench_flags if args.command == "bench" else model_flags
-        conflict = flags.conflict(args)
-        if conflict:
+        for conflict in flags.conflicts(args):
             args.usage_error(conflict)
     try:
         return int(pkgutil.resolve_name(args.handler)(args))

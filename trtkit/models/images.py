@@ -1,89 +1,74 @@
-"""Reading pictures, whatever form they come in."""
+"""Finding and reading image files, and the photographs that ship with the package."""
 
-import io
-from contextlib import suppress
+from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
-import pillow_heif
-from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
+from PIL import Image
 
-from trtkit.errors import BadInput
+from trtkit.models.image_decoding import FORMATS, decode_image
 from trtkit.paths import DATA, StrPath, existing_file
 
-pillow_heif.register_heif_opener()
+if TYPE_CHECKING:
+    import torch
 
-MAX_PIXELS = 80_000_000
-MAX_ASPECT = 1000  # a model's transform scales up the short side, so a strip would fill the memory
-FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "TIFF", "BMP", "AVIF", "HEIF", "PPM")
+Transform = Callable[[Image.Image], "torch.Tensor"]  # a model's preprocessing of one image
 SUFFIXES = {suffix for suffix, kind in Image.registered_extensions().items() if kind in FORMATS}
+MAX_MARGIN = 0.25  # the most that a crop takes from each side
 PHOTOS = sorted((DATA / "photos").glob("*.png"))
 """The paths of the four shipped photographs: an astronaut, a camera, a cat and a coffee."""
 
 
 def load_image(path: StrPath) -> Image.Image:
-    """Read a JPEG, PNG, WebP, GIF, TIFF, BMP, AVIF, HEIC or PPM file of up to 80 megapixels.
+    """Read an image file.
 
-    It returns an upright 8-bit RGB `PIL.Image`, with transparent parts white.
+    Args:
+        path: A JPEG, PNG, WebP, GIF, TIFF, BMP, AVIF, HEIC or PPM file of up to 80 megapixels.
+
+    Returns:
+        An upright 8-bit RGB `PIL.Image`, with transparent parts white.
+
+    Raises:
+        BadInput: If the file is missing, damaged, too large or no image.
+
+    Example:
+        ```python
+        image = load_image("cat.jpg")
+        ```
     """
-    path = existing_file(path, "image")
-    problem = f"has more than the limit of {MAX_PIXELS:,} pixels. Shrink it"
-    try:
-        with Image.open(path, formats=FORMATS) as image:
-            if max(image.size) > MAX_ASPECT * min(image.size):
-                problem = f"is a strip of {image.width}x{image.height}, past 1:{MAX_ASPECT}"
-            elif image.width * image.height <= MAX_PIXELS:
-                return _to_rgb(ImageOps.exif_transpose(image), image.format)
-    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
-        pass
-    except UnidentifiedImageError:
-        problem = f"is not an image in one of {', '.join(FORMATS)}"
-    except (OSError, SyntaxError, ValueError, EOFError, RuntimeError) as error:
-        problem = f"is damaged or cut short: {error}"
-    raise BadInput(f"{path} {problem}.")
+    return decode_image(existing_file(path, "image"))
 
 
 def images_in(folder: Path) -> list[Path]:
-    """List the image files at any depth, but for hidden ones."""
+    """List a folder's image files at any depth, in sorted order, but for hidden ones."""
     found = []
     for path in sorted(folder.rglob("*")):
-        hidden = any(part.startswith(".") for part in path.relative_to(folder).parts)
-        if path.suffix.lower() in SUFFIXES and not hidden and not path.is_dir():
+        is_hidden = any(part.startswith(".") for part in path.relative_to(folder).parts)
+        if path.suffix.lower() in SUFFIXES and not is_hidden and not path.is_dir():
             found.append(path)
     return found
 
 
 def photo_crops(count: int) -> list[Image.Image]:
-    """Return `count` different PIL images: the shipped photographs, then seeded crops of them."""
-    photos, rng = [load_image(path) for path in PHOTOS], np.random.RandomState(0)
+    """Make sample images, with no download.
+
+    Args:
+        count: How many.
+
+    Returns:
+        Different PIL images: the shipped photographs, and then seeded crops of them.
+
+    Example:
+        ```python
+        batch = load_classifier("resnet18").preprocess(photo_crops(8))
+        ```
+    """
+    photos = [load_image(path) for path in PHOTOS]
+    random = np.random.RandomState(0)
     crops = photos[:count]
     for index in range(len(crops), count):
         photo = photos[index % len(photos)]
-        left, top, right, bottom = rng.uniform(0, 0.25, 4) * np.tile(photo.size, 2)
+        left, top, right, bottom = random.uniform(0, MAX_MARGIN, 4) * np.tile(photo.size, 2)
         crops.append(photo.crop((left, top, photo.width - right, photo.height - bottom)))
     return crops
-
-
-def _to_rgb(image: Image.Image, kind: str | None) -> Image.Image:
-    if image.mode == "F" or image.mode.startswith("I"):
-        image = _to_8_bit_grey(image, kind)
-    elif image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
-        with suppress(ImageCms.PyCMSError):  # with a broken profile, the plain formula serves
-            source, srgb = io.BytesIO(profile), ImageCms.createProfile("sRGB")
-            image = ImageCms.profileToProfile(image, source, srgb, outputMode="RGB") or image
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
-
-
-def _to_8_bit_grey(image: Image.Image, kind: str | None) -> Image.Image:
-    """Scale deep grey, which `convert` would clip. Cameras put 8 to 12 bits in a 16-bit TIFF."""
-    values = np.nan_to_num(np.asarray(image, dtype=np.float32), posinf=0, neginf=0)
-    low, peak = float(values.min()), float(values.max())
-    if kind != "TIFF" and image.mode != "F":  # other formats always use their whole range
-        black, white = 0.0, 65535.0
-    elif image.mode == "F" or low < 0:  # such values have no agreed range
-        black, white = min(low, 0), max(peak, 255 if peak > 128 else 1)
-    else:
-        black, white = 0, next((top for top in (255, 1023, 4095, 65535) if peak <= top), peak)
-    return Image.fromarray(((values - black) * (255 / (white - black))).round().astype(np.uint8))

@@ -23,6 +23,12 @@ SYMPY_NAME = re.compile(r"[A-Z]\w*|[a-z]{1,3}\d+|floor|ceiling|true|false|oo|int
 def load_program(path: Path) -> torch.export.ExportedProgram:
     """Load an exported program whose pickles hold only tensors.
 
+    Args:
+        path: A file from `torch.export.save`.
+
+    Returns:
+        The program.
+
     Raises:
         BadInput: If the file is damaged, or if loading it could run code.
     """

@@ -5,7 +5,6 @@ Call `model` with tensors or NumPy arrays, by position or by name; saved.json li
 `model.prepare(...)` at start-up with every shape that you will serve.
 """
 
-import hashlib
 import itertools
 import json
 import runpy
@@ -95,8 +94,8 @@ def load_onnxruntime(how: dict[str, Any]) -> Loaded:
 def load_tensorrt(how: dict[str, Any]) -> Loaded:
     installed = (name for name in (how["library"], "tensorrt", "tensorrt_rtx") if find_spec(name))
     trt, plan = import_module(next(installed, how["library"])), (HERE / "model.plan").read_bytes()
-    hint = f"model.plan is for another TensorRT or GPU. In {HERE}, run: {how['rebuild']}"
-    runner = runtime.EngineRunner(trt, plan, how["precision"], HERE, hint, how["cuda_graph"])
+    cure = f"model.plan is for another TensorRT or GPU. In {HERE}, run: {how['rebuild']}"
+    runner = runtime.EngineRunner(trt, plan, how["precision"], HERE, cure, how["cuda_graph"])
     runner.max_graphs = MAX_SHAPES
     if how["lanes"] == 1:
         return runner, lambda *_: runner
@@ -162,18 +161,9 @@ class Model:
         return tuple(runtime.admit_all(self._specs, args, kwargs, torch.device(self.how["device"])))
 
 
-def check_files(facts: dict[str, Any]) -> None:
-    """Raise an error unless each of the model's files is the one that was saved."""
-    for name, saved in facts.get("checksums", {}).items():
-        with (HERE / name).open("rb") as file:
-            if hashlib.file_digest(file, "sha256").hexdigest() != saved:
-                raise AssertionError(f"{name} is damaged, or has changed since it was saved.")
-
-
 def check(model: Model) -> None:
     """Run every saved example, and raise an error at the first output that has changed."""
-    check_files(model.facts)
-    judge = beside("check.py").compare_tensors
+    judge = beside("check.py").judge
     example, limits = torch.load(HERE / "example.pt"), model.facts["limits"]
     for caveat in model.facts["caveats"]:
         print(caveat)
