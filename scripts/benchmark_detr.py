@@ -1,8 +1,8 @@
-"""DETR at 800x1056 for race.py, with the mAP that judges it.
+"""DETR at 800x1056 for record_benchmark.py, with the mAP that judges it.
 
 `nbhelpers bench` knows no metric for boxes, and closeness fails right engines: see notebook 10.
 
-    python scripts/race_detr.py COCO/instances_val2017.json COCO/val2017 detr.json
+    python scripts/benchmark_detr.py COCO/instances_val2017.json COCO/val2017 detr.json
 """
 
 import argparse

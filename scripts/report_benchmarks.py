@@ -1,6 +1,6 @@
 """Print the tables of the recorded races, and draw the README's chart of them.
 
-python scripts/report_races.py docs/races.png
+python scripts/report_benchmarks.py docs/races.png
 
 update_figures.py does both, and puts the tables in the manual.
 """
@@ -16,7 +16,7 @@ import matplotlib.pyplot as plt
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
-from race_models import FAMILIES, MODELS
+from benchmark_models import FAMILIES, MODELS
 
 from nbhelpers import Results, passed
 from nbhelpers.display.plots import COLOURS, chart
@@ -45,8 +45,8 @@ def fastest(rows: Iterable[Row], backend: str) -> Row:
 
 
 @dataclass
-class Race:
-    """One model's rows that passed their check. `name` is its file's, as race.py knows it."""
+class Benchmark:
+    """One model's rows that passed their check. `name` is its file's, as record_benchmark.py knows it."""
 
     name: str
     rows: list[Row]
@@ -98,21 +98,21 @@ class Race:
         return "tensorrt" if self.ratio > 1 else "torch.compile"
 
 
-def load(folder: Path) -> list[Race]:
+def load(folder: Path) -> list[Benchmark]:
     """Read the races, the widest win first. Each is one file, from one run."""
     races = []
     for path in sorted(folder.glob("*.json")):
         if path.stem not in MODELS:
             raise ValueError(
-                f"{path.name} is not named after a model of race_models.py. "
+                f"{path.name} is not named after a model of benchmark_models.py. "
                 "Keep one file for each model: its newest run."
             )
         results = Results.load(path)
-        races.append(Race(path.stem, list(filter(passed, results.rows)), results.machine))
+        races.append(Benchmark(path.stem, list(filter(passed, results.rows)), results.machine))
     return sorted(races, key=lambda race: race.ratio if race.fair else 0, reverse=True)
 
 
-def fair(races: list[Race]) -> list[Race]:
+def fair(races: list[Benchmark]) -> list[Benchmark]:
     return [race for race in races if race.fair]
 
 
@@ -121,33 +121,33 @@ def listed(words: Iterable[str]) -> str:
     return f"{', '.join(others)} and {last}" if others else last
 
 
-def wins(races: list[Race]) -> str:
+def wins(races: list[Benchmark]) -> str:
     return f"{sum(race.winner == 'tensorrt' for race in races)} of {len(races)}"
 
 
-def mean_ratio(races: list[Race]) -> str:
+def mean_ratio(races: list[Benchmark]) -> str:
     return f"{geometric_mean(race.ratio for race in fair(races)):.2f}x"
 
 
-def by_family(races: list[Race]) -> str:
+def by_family(races: list[Benchmark]) -> str:
     """Count TensorRT's wins among each kind of model."""
     kinds = {kind: [r for r in races if MODELS[r.name].family == kind] for kind in FAMILIES}
     return listed(f"{wins(found)} {kind}" for kind, found in kinds.items() if found)
 
 
-def gain_of_choosing(races: list[Race], over: str) -> float:
+def gain_of_choosing(races: list[Benchmark], over: str) -> float:
     """Return the mean speed-up of each model's faster contender, over one back end's best row."""
     return geometric_mean(race.ms(over) / min(map(race.ms, CONTENDERS)) for race in fair(races))
 
 
-def time_cell(race: Race, backend: str, searched: bool) -> str:
+def time_cell(race: Benchmark, backend: str, searched: bool) -> str:
     if not (row := race.row(backend, searched)):
         return ""
     text = three_figures(row["median_ms"])
     return f"**{text}**" if race.winner == backend and row is race.best(backend) else text
 
 
-def line(race: Race) -> str:
+def line(race: Benchmark) -> str:
     steps = {backend: race.row(backend, searched=True).get("steps", []) for backend in CONTENDERS}
     tried = [
         sum(step["outcome"] != "no time left" for step in steps[backend]) for backend in CONTENDERS
@@ -173,7 +173,7 @@ def line(race: Race) -> str:
     return f"| {' | '.join(cells)} |"
 
 
-def score(races: list[Race]) -> str:
+def score(races: list[Benchmark]) -> str:
     widest, *others = counted = fair(races)
     losses = sum(race.winner == "torch.compile" for race in counted)
     unsearched = geometric_mean(race.unsearched_ratio for race in counted)
@@ -184,15 +184,15 @@ def score(races: list[Race]) -> str:
     )
 
 
-def report(races: list[Race]) -> str:
+def report(races: list[Benchmark]) -> str:
     return "\n".join([HEADER, "|---" * 9 + "|", *map(line, races), "", score(races)])
 
 
-def ratios_in_words(races: list[Race]) -> str:
+def ratios_in_words(races: list[Benchmark]) -> str:
     return "; ".join(f"{race.title} {race.ratio:.2f}x" for race in fair(races))
 
 
-def draw_panel(axis: Axes, races: list[Race], title: str) -> None:
+def draw_panel(axis: Axes, races: list[Benchmark], title: str) -> None:
     places = range(len(races))
     colours = [OUTCOMES[race.winner][1] for race in races]
     axis.barh(places, [race.ratio - 1 for race in races], 0.7, left=1, color=colours)
@@ -208,7 +208,7 @@ def draw_panel(axis: Axes, races: list[Race], title: str) -> None:
 
 
 @chart
-def draw(unseen: list[Race], tuned: list[Race]) -> Figure:
+def draw(unseen: list[Benchmark], tuned: list[Benchmark]) -> Figure:
     unseen, tuned = fair(unseen), fair(tuned)
     lines = max(len(unseen), len(tuned))
     reach = 1.4 * max(max(race.ratio, 1 / race.ratio) for race in unseen + tuned)

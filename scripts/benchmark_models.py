@@ -25,7 +25,7 @@ class Model:
     family: str
     batch: int
     inputs: str  # one sample, and the weights, in words
-    load: Callable[[int], Loaded] | None  # None for DETR, which race_detr.py loads with its metric
+    load: Callable[[int], Loaded] | None  # None for DETR, which benchmark_detr.py loads with its metric
     search_seconds: float = 240
 
 

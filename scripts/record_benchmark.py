@@ -1,11 +1,11 @@
 """Repeat a recorded race of TensorRT against torch.compile, and replace its file in data/recorded.
 
-    python scripts/race.py resnet34
-    python scripts/race.py detr --coco COCO/instances_val2017.json COCO/val2017
+    python scripts/record_benchmark.py resnet34
+    python scripts/record_benchmark.py detr --coco COCO/instances_val2017.json COCO/val2017
 
 Then run update_figures.py. To rehearse without a GPU, change the race and write it elsewhere:
 
-    python scripts/race.py minilm --backend onnxruntime --batch-size 2 --out minilm.json
+    python scripts/record_benchmark.py minilm --backend onnxruntime --batch-size 2 --out minilm.json
 """
 
 import argparse
@@ -14,8 +14,8 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import torch
-from race_models import DIFFUSION, MODELS, UNSEEN
-from report_races import TUNED_FOLDER, UNSEEN_FOLDER
+from benchmark_models import DIFFUSION, MODELS, UNSEEN
+from report_benchmarks import TUNED_FOLDER, UNSEEN_FOLDER
 
 from nbhelpers import NbhelpersError, Results, benchmark, passed, recommend
 from trtkit import machine
@@ -57,9 +57,9 @@ def race(args: argparse.Namespace) -> Results:
     if entry.load:
         model, inputs = entry.load(args.batch_size or entry.batch)
     else:
-        import race_detr  # Transformers takes seconds to import
+        import benchmark_detr  # Transformers takes seconds to import
 
-        model, inputs, metric = race_detr.load(*args.coco)
+        model, inputs, metric = benchmark_detr.load(*args.coco)
     return benchmark(
         model.eval(),
         inputs,
