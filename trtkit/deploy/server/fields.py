@@ -67,10 +67,11 @@ def read_texts(fields: Fields, key: str, most: int) -> list[str]:
         Refused: With 422 if it holds anything but 1 to `most` strings.
     """
     value = fields[key]
-    texts = value if isinstance(value, list) else [value]
-    if not 1 <= len(texts) <= most:
-        raise Refused(422, f"Send 1 to {most} texts in {key!r}, not {len(texts)}.", key)
-    if set(map(type, texts)) != {str}:
+    items = value if isinstance(value, list) else [value]
+    if not 1 <= len(items) <= most:
+        raise Refused(422, f"Send 1 to {most} texts in {key!r}, not {len(items)}.", key)
+    texts = [item for item in items if isinstance(item, str)]
+    if len(texts) != len(items):
         raise Refused(422, NOT_A_TEXT, key)
     return texts
 

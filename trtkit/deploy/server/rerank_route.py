@@ -1,5 +1,6 @@
 """POST /rerank: order documents by their relevance to a query. Saved folders carry a copy."""
 
+import numpy as np
 from aiohttp import web
 
 from .fields import read_count, read_fields, read_texts, require_keys, wants_truncation
@@ -38,6 +39,6 @@ class RerankRoute:
         pairs = [(query, document) for document in documents]
         result = await self._task.run_texts(pairs, truncate=wants_truncation(fields))
         scores = [answer["score"] for answer in self._task.pipeline.answers(result.main)]
-        best_first = sorted(range(len(scores)), key=lambda index: -scores[index])
+        best_first = np.argsort(-np.array(scores), kind="stable").tolist()
         results = [{"index": index, "relevance_score": scores[index]} for index in best_first]
         return small_reply({"results": results[:top_n]})

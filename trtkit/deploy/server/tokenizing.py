@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from ..tasks.truncation import encode_truncated
 from .limits import MAX_CHARACTERS
 from .padding import Padding
 from .refusals import NOT_A_TEXT, Refused, explained
 from .tensor_model import Arrays, TensorModel
 
 if TYPE_CHECKING:
-    from tokenizers import Encoding, Tokenizer
+    from tokenizers import Tokenizer
 
 # The attribute of an Encoding that holds each of a model's inputs.
 TOKEN_INPUTS = {
@@ -100,7 +101,7 @@ class TextEncoder:
             raise Refused(422, reason)
         texts = [self._limit_characters(text, truncate) for text in texts]
         try:
-            tokens = self._whole.encode(*texts)
+            tokens = self._whole.encode(texts[0], pair=texts[1] if len(texts) == 2 else None)
         except (KeyError, TypeError, ValueError):
             raise Refused(422, NOT_A_TEXT) from None
 
@@ -108,7 +109,7 @@ class TextEncoder:
             if not truncate:
                 reason = f"The text has {len(tokens)} tokens. The limit is {self._max_length}."
                 raise Refused(413, reason)
-            tokens = self._truncate(texts)
+            tokens = encode_truncated(texts, self._whole, self._truncating)
         if self._fixed_length:
             padding = self._model.padding
             tokens.pad(
@@ -131,19 +132,6 @@ class TextEncoder:
         if self._cut_from == "left":
             return text[-MAX_CHARACTERS:]
         return text[:MAX_CHARACTERS]
-
-    def _truncate(self, texts: list[str]) -> Encoding:
-        """Let the tokenizer truncate, after shortening each text to about the limit.
-
-        Given two long texts whole, it would also pair up all the pieces that it cuts off, which
-        takes gigabytes. The longer text stays the longer, since that one keeps an odd token.
-        """
-        sides = [self._whole.encode(text, add_special_tokens=False) for text in texts]
-        shortest = min(len(side) for side in sides)
-        for side in sides:
-            extra = 1 if len(side) > shortest else 0
-            side.truncate(self._max_length + extra, direction=self._cut_from)
-        return self._truncating.post_process(*sides)
 
 
 def _needed_fixed_length(tokenizer: Tokenizer, model: TensorModel) -> int | None:
