@@ -1,3 +1,5 @@
+"""What importing the packages gives, and the small modules at the toolkit's top."""
+
 import subprocess
 import sys
 
@@ -61,11 +63,3 @@ def test_a_model_that_cannot_be_had_says_how_to_give_a_copy(tmp_path, monkeypatc
         hub.model_folder("timm/absent")
     (tmp_path / "timm/absent/model.safetensors").touch()
     assert hub.model_folder("timm/absent") == tmp_path / "timm/absent"
-
-
-def test_a_stored_plan_loads_by_its_released_path():
-    from nbhelpers.runtimes import plan
-
-    from trtkit.runtime.plan import Plan
-
-    assert plan.Plan is Plan

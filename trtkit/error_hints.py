@@ -3,9 +3,11 @@
 import re
 import textwrap
 import traceback
+from collections.abc import Sequence
 from pathlib import Path
 
 from trtkit.errors import NbhelpersError, brief
+from trtkit.paths import PACKAGE
 
 _DATA_SHAPED = (
     "Its output's size depends on the data, as with NMS, boolean indexing or nonzero, and "
@@ -13,7 +15,7 @@ _DATA_SHAPED = (
     "before that step: see notebook 10."
 )
 # The first pattern that an error's text matches gives its hint.
-CURES = {
+HINTS = {
     r"\b(NonMaxSuppression|NonZero|Compress|Unique)\b": _DATA_SHAPED,
     r"pack_padded|zeros\(\).*FakeTensor": (
         "A size comes from a tensor's values, as with pack_padded_sequence. Run the layer on the "
@@ -58,30 +60,65 @@ CURES = {
     ),
 }
 _LIBRARIES = {"torch", "torchvision", "torch_tensorrt", "onnxscript", "onnx_ir", "sympy"}
+# ONNX Runtime puts its own source file and C++ signature before the cause.
+_ONNXRUNTIME_PREFIX = re.compile(r"/onnxruntime_src/\S+ [^(]*\(.*?\)( const)? ")
 
 
 def hint(text: str) -> str:
-    """Return a space and the hint for the error that `text` describes, or nothing."""
-    return next((f" {advice}" for sign, advice in CURES.items() if re.search(sign, text, re.S)), "")
+    """Look up what to do about an error.
+
+    Args:
+        text: The error's message.
+
+    Returns:
+        A space and the hint, ready to be added to a message; or "" if there is none.
+    """
+    for pattern, advice in HINTS.items():
+        if re.search(pattern, text, re.DOTALL):
+            return f" {advice}"
+    return ""
 
 
 def explain(error: BaseException) -> str:
-    """Say in which line of the model an error arose, what its first cause was, and what to do."""
+    """Describe an error from tracing, exporting or loading a model.
+
+    Args:
+        error: The exception, with its traceback and its causes.
+
+    Returns:
+        One line: where in the model it arose, what its first cause was, and what to do.
+    """
     if isinstance(error, NbhelpersError):
         return " ".join(str(error).split())
     frames = list(traceback.extract_tb(error.__traceback__))
     while error.__cause__:
         error = error.__cause__
         frames += traceback.extract_tb(error.__traceback__)
-    # ONNX Runtime puts its own source file and C++ signature before the cause.
-    text = re.sub(r"/onnxruntime_src/\S+ [^(]*\(.*?\)( const)? ", "", brief(error, 2000))
+
+    text = _ONNXRUNTIME_PREFIX.sub("", brief(error, limit=2000))
     text = textwrap.shorten(text, 600, placeholder="...")
-    # The model's own frames lie below a module's call, and outside PyTorch and this package.
-    start = next((i for i, f in enumerate(frames) if f.name == "_call_impl"), len(frames))
-    for frame in reversed(frames[start:]):
-        path = Path(frame.filename)
-        ours = path.is_relative_to(Path(__file__).parents[1])
-        if frame.line and not ours and not _LIBRARIES & set(path.parts[-7:-1]):
-            text = f"In {path.name}, line {frame.lineno}, `{frame.line}`: {text}"
-            break
+    frame = _last_frame_of_the_model(frames)
+    if frame is not None:
+        text = f"In {Path(frame.filename).name}, line {frame.lineno}, `{frame.line}`: {text}"
     return text.rstrip(".") + "." + hint(text)
+
+
+def _last_frame_of_the_model(
+    frames: Sequence[traceback.FrameSummary],
+) -> traceback.FrameSummary | None:
+    """The model's own frames lie below a module's call, and outside PyTorch and our packages."""
+    names = [frame.name for frame in frames]
+    if "_call_impl" not in names:
+        return None
+    below_the_call = frames[names.index("_call_impl") :]
+    for frame in reversed(below_the_call):
+        if frame.line and not _is_library_file(Path(frame.filename)):
+            return frame
+    return None
+
+
+def _is_library_file(path: Path) -> bool:
+    if path.is_relative_to(PACKAGE) or path.is_relative_to(PACKAGE.with_name("nbhelpers")):
+        return True
+    nearest_folders = path.parts[-7:-1]
+    return not _LIBRARIES.isdisjoint(nearest_folders)

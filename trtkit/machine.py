@@ -9,7 +9,7 @@ import sysconfig
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 PACKAGES = (
     "torch",
@@ -28,10 +28,23 @@ PACKAGES = (
 TURING = "7.5"  # the T4 and the RTX 20 series, on which TensorRT-RTX has no FP32 matmul
 
 
+class Gpu(NamedTuple):
+    """A GPU's name, such as "NVIDIA L4", and its compute capability, such as "8.9"."""
+
+    name: str
+    compute_capability: str
+
+
 def installed_as(package: str) -> str | None:
-    """Return the name under which pip has a package, or None if it is not installed.
+    """Find the name under which pip has a package.
 
     TensorRT's plain names are optional: its bindings can be installed as tensorrt-cu13 alone.
+
+    Args:
+        package: The package's usual name.
+
+    Returns:
+        The installed name, or None if it is not installed.
     """
     names = [package]
     if package in ("tensorrt", "tensorrt-rtx"):
@@ -50,9 +63,16 @@ def version(package: str) -> str | None:
 
 
 def tensorrt_extra(gpu_name: str | None, compute_capability: str | None) -> str:
-    """Return the extra that installs the right TensorRT for a GPU: "rtx" or "standard".
+    """Choose the project's extra that installs the right TensorRT for a GPU.
 
     A standard install is never given up, since it runs on every GPU.
+
+    Args:
+        gpu_name: The GPU's name, or None if there is none.
+        compute_capability: Such as "8.9".
+
+    Returns:
+        "rtx" or "standard".
     """
     if version("tensorrt") and not version("tensorrt-rtx"):
         return "standard"
@@ -72,9 +92,13 @@ def install_command(extra: str = "tensorrt") -> str:
 
     Args:
         extra: Such as "speech" or "quantize". "tensorrt" picks the library that suits the GPU.
+
+    Returns:
+        A `make` command in the Makefile's own environment, and a pip command in any other.
     """
     if extra == "tensorrt":
-        extra = tensorrt_extra(*(gpu() or (None, None)))
+        name, compute_capability = gpu() or (None, None)
+        extra = tensorrt_extra(name, compute_capability)
     if installed_by_make():
         choice = f" TENSORRT={extra}" if extra in ("rtx", "standard") else ""
         return f"make -B install{choice}"
@@ -90,7 +114,11 @@ def onnxruntime_gpu_command() -> str:
 
 
 def driver_cuda() -> str | None:
-    """Return the newest CUDA version that the NVIDIA driver supports; None with no driver."""
+    """Return the newest CUDA version that the NVIDIA driver supports; None with no driver.
+
+    It asks the library that CUDA programs load. NVML can be missing where they work, as in a
+    container that is given only the compute libraries.
+    """
     try:
         driver = ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
     except OSError:
@@ -98,7 +126,8 @@ def driver_cuda() -> str | None:
     number = ctypes.c_int()
     if driver.cuDriverGetVersion(ctypes.byref(number)) != 0:
         return None
-    return f"{number.value // 1000}.{number.value % 1000 // 10}"
+    major, rest = divmod(number.value, 1000)  # 12080 is 12.8
+    return f"{major}.{rest // 10}"
 
 
 def why_no_gpu() -> str | None:
@@ -114,22 +143,34 @@ def why_no_gpu() -> str | None:
     return f"PyTorch (CUDA {torch.version.cuda}) sees no GPU (driver: CUDA {driver_cuda()})"
 
 
-def gpu() -> tuple[str, str] | None:
+def gpu() -> Gpu | None:
     """Return the name and compute capability of the GPU that PyTorch uses, if there is one."""
     if why_no_gpu():
         return None
     import torch
 
-    return torch.cuda.get_device_name(), "{}.{}".format(*torch.cuda.get_device_capability())
+    major, minor = torch.cuda.get_device_capability()
+    return Gpu(name=torch.cuda.get_device_name(), compute_capability=f"{major}.{minor}")
 
 
 def missing_tools(gpu: bool) -> tuple[str, str] | None:
-    """Return what `torch.compile` lacks here, and the fix. Looks where Triton and Inductor do."""
+    """Look for the build tools that `torch.compile` needs, where Triton and Inductor look.
+
+    Args:
+        gpu: Whether it will compile for a GPU, which needs C. The CPU needs C++.
+
+    Returns:
+        What is missing and the command that installs it, or None.
+    """
     if sys.platform != "linux":
         return None
-    language, variable, usual = ("C", "CC", ["gcc", "clang"]) if gpu else ("C++", "CXX", ["g++"])
-    commands = [os.environ[variable]] if variable in os.environ else usual
-    if not any(map(shutil.which, commands)):
+    if gpu:
+        language = "C"
+        commands = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
+    else:
+        language = "C++"
+        commands = [os.environ.get("CXX", "g++")]
+    if not any(shutil.which(command) for command in commands):
         missing = f"a {language} compiler ({' or '.join(commands)})"
     elif not os.path.exists(f"{sysconfig.get_path('include', 'posix_prefix')}/Python.h"):
         missing = "Python.h"
@@ -142,6 +183,7 @@ def missing_tools(gpu: bool) -> tuple[str, str] | None:
 def describe() -> dict[str, Any]:
     """Return the `machine` entry of a results file."""
     name, capability = gpu() or (None, None)
+    versions = {package: version(package) for package in PACKAGES}
     return {
         "gpu": name,
         "compute_capability": capability,
@@ -149,5 +191,5 @@ def describe() -> dict[str, Any]:
         "cpu": f"{platform.machine()}, {os.cpu_count()} cores",
         "system": platform.system(),
         "python": platform.python_version(),
-        "versions": {package: found for package in PACKAGES if (found := version(package))},
+        "versions": {package: found for package, found in versions.items() if found},
     }

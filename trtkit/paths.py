@@ -3,7 +3,10 @@
 import os
 import shutil
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 from platformdirs import user_cache_path
 
@@ -17,17 +20,33 @@ _ROOT = PACKAGE / "bundled" if (PACKAGE / "bundled").is_dir() else PACKAGE.paren
 DATA = _ROOT / "data"
 NOTEBOOKS = _ROOT / "notebooks"
 DOCS = _ROOT / "docs"
+HASH_PATTERN = "[0-9a-f]" * 32  # a glob for the names that the cache gives its files
 
 
 def cache_folder(*parts: str) -> Path:
-    """Return a folder inside the cache, which NBHELPERS_CACHE moves. It may not exist yet."""
+    """Return a path inside the cache, which NBHELPERS_CACHE moves.
+
+    Args:
+        *parts: The folders below the cache's own, and perhaps a file's name.
+
+    Returns:
+        The path, which may not exist yet.
+    """
     root = os.environ.get("NBHELPERS_CACHE") or user_cache_path("nbhelpers")
     return Path(root).expanduser().joinpath(*parts)
 
 
 def cache_entries(folder: str, suffix: str) -> list[Path]:
-    """List the cache's own files of one kind. Their names are hashes, unlike a user's."""
-    return list(cache_folder(folder).glob("[0-9a-f]" * 32 + suffix))
+    """List the cache's own files of one kind. Their names are hashes, unlike a user's.
+
+    Args:
+        folder: A folder of the cache, such as "engines".
+        suffix: How the names end, such as ".plan".
+
+    Returns:
+        The files, in no order.
+    """
+    return list(cache_folder(folder).glob(HASH_PATTERN + suffix))
 
 
 def recording_to() -> str | None:
@@ -36,7 +55,18 @@ def recording_to() -> str | None:
 
 
 def existing_file(path: StrPath, kind: str) -> Path:
-    """Return `path`, or raise an error that says which kind of file was expected there."""
+    """Check that a file exists.
+
+    Args:
+        path: The user's path, which may start with "~".
+        kind: What to call the file in an error, such as "plan".
+
+    Returns:
+        The expanded path.
+
+    Raises:
+        BadInput: It does not exist, or is a folder.
+    """
     path = Path(path).expanduser()
     if not path.is_file():
         problem = "is a folder, not a file" if path.is_dir() else "does not exist"
@@ -47,20 +77,38 @@ def existing_file(path: StrPath, kind: str) -> Path:
 def is_stream(path: StrPath) -> bool:
     """Say whether `path` is "-", a pipe or a device, which can be written only once."""
     path = Path(path).expanduser()
-    special = path.exists() and not (path.is_file() or path.is_dir())
-    return str(path) in ("-", "/dev/stdout", "/dev/stderr") or special
+    if str(path) in ("-", "/dev/stdout", "/dev/stderr"):
+        return True
+    return path.exists() and not path.is_file() and not path.is_dir()
 
 
 def atomic_write(path: StrPath, content: bytes) -> Path:
     """Write a file so that a reader finds the old content or all of the new, never a part.
 
-    A link is followed, a file keeps its mode, and "-" is standard output.
+    Args:
+        path: Where to write. A link is followed, a file keeps its mode, and "-" is standard output.
+        content: All that the file will hold.
+
+    Returns:
+        The expanded path.
+
+    Raises:
+        OSError: The write failed. The old file is as it was.
     """
     path = Path(path).expanduser()
     if is_stream(path):
-        with open(os.dup(1) if str(path) == "-" else path, "ab") as stream:
+        destination = os.dup(1) if str(path) == "-" else path
+        with open(destination, "ab") as stream:
             stream.write(content)
         return path
+    with atomic_file(path) as file:
+        file.write(content)
+    return path
+
+
+@contextmanager
+def atomic_file(path: Path) -> Iterator[BinaryIO]:
+    """Yield a file that takes the place of `path`, in one step, if the block ends well."""
     target = path.resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
     partial = target.with_name(f".{uuid.uuid4().hex}.partial")
@@ -68,10 +116,9 @@ def atomic_write(path: StrPath, content: bytes) -> Path:
         with partial.open("wb") as file:
             if target.exists():
                 shutil.copymode(target, partial)
-            file.write(content)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         partial.replace(target)
     finally:
         partial.unlink(missing_ok=True)
-    return path

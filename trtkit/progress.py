@@ -4,7 +4,7 @@ import logging
 import sys
 import threading
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -13,35 +13,66 @@ from tqdm import tqdm
 from trtkit.paths import recording_to
 
 
-class _Line:
-    """One line of a cell's output, rewritten in place. A widget would not survive reopening."""
+class _NotebookLine:
+    """A file for tqdm that rewrites one line of a notebook cell's output.
 
-    encoding, handle = "utf-8", None
+    `tqdm.auto` draws a widget, which leaves an error in its place when the notebook is reopened.
+    """
+
+    encoding = "utf-8"
+
+    def __init__(self, display: Callable[..., Any]) -> None:
+        self._display = display
+        self._handle = None
 
     def write(self, text: str) -> None:
-        shown = {"text/plain": text.strip()} if text.strip() else {}
-        if self.handle:
-            self.handle.update(shown, raw=True)
-        elif shown:
-            self.handle = sys.modules["IPython.display"].display(shown, raw=True, display_id=True)
+        line = text.strip()
+        content = {"text/plain": line} if line else {}
+        if self._handle is not None:
+            self._handle.update(content, raw=True)
+        elif content:
+            self._handle = self._display(content, raw=True, display_id=True)
+
+
+def _notebook_line() -> _NotebookLine | None:
+    """Return a line to draw on if this process is a notebook's kernel. It imports nothing."""
+    if "ipykernel.zmqshell" not in sys.modules or "IPython.display" not in sys.modules:
+        return None
+    return _NotebookLine(sys.modules["IPython.display"].display)
 
 
 class Bar(tqdm):
-    """A bar that appears after a second, and goes when it ends. Recorded notebooks show none."""
+    """A bar that appears after a second, and goes when it ends. Recorded notebooks show none.
 
-    def __init__(self, *args: Any, **options: Any) -> None:
-        in_notebook = "ipykernel.zmqshell" in sys.modules and "IPython.display" in sys.modules
-        options |= {"file": _Line(), "position": 0, "mininterval": 0.5} if in_notebook else {}
-        hidden = True if recording_to() else None  # None hides it from a log file
-        options |= {"leave": False, "delay": 1, "disable": hidden}
-        options.pop("name", None)  # the hub's own addition
+    Args:
+        *args: As for tqdm.
+        **options: As for tqdm, but `leave`, `delay` and `disable` are overridden.
+    """
+
+    def __init__(self, *args: object, **options: object) -> None:
+        options.pop("name", None)  # huggingface_hub passes one, which tqdm does not know
+        line = _notebook_line()
+        if line is not None:
+            options.update(file=line, position=0, mininterval=0.5)
+        disable = True if recording_to() else None  # None hides it from a log file
+        options.update(leave=False, delay=1, disable=disable)
         super().__init__(*args, **options)
 
 
-def progress(items: Iterable[Any] | None, label: str, **options: Any) -> Any:
-    """Wrap a loop's `items` in a bar named `label`, which shows after a second and goes at the end.
+def progress(items: Iterable[object] | None, label: str, **options: object) -> Bar:
+    """Wrap a loop in a progress bar, which shows after a second and goes at the end.
 
-    It is a tqdm bar, and takes tqdm's `options`. If `items` is None, call its `update()` yourself.
+    Args:
+        items: What to loop over. If it is None, call the bar's `update()` yourself.
+        label: The bar's text.
+        **options: As for tqdm, such as `total` and `unit`.
+
+    Returns:
+        A tqdm bar, which yields `items`.
+
+    Example:
+        for batch in progress(batches, "Scoring"):
+            model(batch)
     """
     return Bar(items, desc=label, **options)
 
@@ -77,7 +108,14 @@ _SILENCE = _Silence()
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """Hide warnings and log lines inside `with quietly():`. Prints and exceptions get through."""
+    """Hide warnings and log lines inside `with quietly():`. Prints and exceptions get through.
+
+    Threads may use it at once. The whole process is quiet until the last of them is done.
+
+    Example:
+        with quietly():
+            model = load_noisy_model()
+    """
     _SILENCE.enter()
     try:
         yield

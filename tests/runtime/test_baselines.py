@@ -1,3 +1,5 @@
+"""The `torch.compile` baseline on a GPU."""
+
 import pytest
 import torch
 

@@ -1,3 +1,5 @@
+"""Building plans, caching them, and saying why a build or a plan is refused."""
+
 import json
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -14,11 +16,11 @@ from nbhelpers import (
     TrtRunner,
     build_engine,
     export_onnx,
-    machine,
     quantize_int8,
 )
+from trtkit import machine
 from trtkit.paths import cache_folder
-from trtkit.runtime import cache, libraries
+from trtkit.runtime import cache, cache_files, libraries
 from trtkit.runtime.plan import Plan
 
 pytestmark = pytest.mark.builder
@@ -29,7 +31,8 @@ def test_a_second_build_is_a_cache_hit_under_any_name(dense_onnx):
     path, _ = dense_onnx()
     first = build_engine(path, SHAPES)
     second = build_engine(path.rename(path.with_name("renamed.onnx")), SHAPES)
-    assert (first.cached, second.cached) == (False, True)
+    assert not first.cached
+    assert second.cached
     assert first.data == second.data
 
 
@@ -39,7 +42,8 @@ def test_each_change_rebuilds_and_says_why(dense_onnx):
     assert "shapes changed" in build_engine(dense_onnx()[0], {"x": [(2, 16)] * 3}).reason
     assert "precision changed" in build_engine(dense_onnx(dtype=np.float16)[0], SHAPES).reason
     assert "options changed" in build_engine(dense_onnx()[0], SHAPES, tf32=False).reason
-    assert len(cache.entries()) == cache.clear() == 5
+    assert len(cache_files.entries()) == 5
+    assert cache_files.clear() == 5
     assert not build_engine(dense_onnx()[0], SHAPES).cached
 
 
@@ -47,16 +51,18 @@ def test_each_change_rebuilds_and_says_why(dense_onnx):
 def test_a_plan_from_elsewhere_is_not_reused(dense_onnx, key, said):
     path, _ = dense_onnx()
     built = build_engine(path, SHAPES)
-    cache.clear()
+    cache_files.clear()
     recipe = {name: built.metadata[name] for name in cache.CHANGES} | {key: "another"}
     cache.get_or_build(recipe, path, lambda: (built.data, {}))
     assert f"{said} changed" in build_engine(path, SHAPES).reason
 
 
 def test_an_fp16_plan_is_about_half_the_size(dense_onnx):
-    plans = [build_engine(dense_onnx(0, 4, dtype, 2048)[0]) for dtype in (np.float32, np.float16)]
-    assert [plan.precision for plan in plans] == ["fp32", "fp16"]
-    assert 0.45 < len(plans[1].data) / len(plans[0].data) < 0.6
+    full = build_engine(dense_onnx(batch=4, dtype=np.float32, width=2048)[0])
+    half = build_engine(dense_onnx(batch=4, dtype=np.float16, width=2048)[0])
+    assert full.precision == "fp32"
+    assert half.precision == "fp16"
+    assert 0.45 < len(half.data) / len(full.data) < 0.6
 
 
 @pytest.mark.parametrize(
@@ -77,8 +83,7 @@ def test_bad_ranges_are_explained(dense_onnx, batch, shapes, said):
 
 def test_external_weights(dense_onnx, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path.parent)
-    external = {"save_as_external_data": True, "location": "w.bin", "size_threshold": 0}
-    path, _ = dense_onnx(**external)
+    path, _ = dense_onnx(save_as_external_data=True, location="w.bin", size_threshold=0)
     assert not build_engine(path, SHAPES).cached
     weights = tmp_path / "w.bin"
     weights.write_bytes(np.ones(256, np.float32).tobytes())
@@ -125,7 +130,7 @@ def test_a_full_disk_loses_neither_the_plan_nor_the_cache(dense_onnx, monkeypatc
     with monkeypatch.context() as patch, pytest.warns(UserWarning, match="No space"):
         patch.setattr("os.fsync", full_disk)
         build_engine(path, SHAPES).check("the plan")
-    assert cache.entries() == []
+    assert cache_files.entries() == []
 
 
 def test_ctrl_c_stops_a_build_and_caches_nothing(dense_onnx, monkeypatch):
@@ -135,7 +140,7 @@ def test_ctrl_c_stops_a_build_and_caches_nothing(dense_onnx, monkeypatch):
     monkeypatch.setattr("tqdm.std.tqdm.set_postfix_str", interrupt)
     with pytest.raises(KeyboardInterrupt):
         build_engine(dense_onnx()[0], SHAPES)
-    assert cache.entries() == []
+    assert cache_files.entries() == []
 
 
 @pytest.mark.parametrize("with_metadata", [True, False])
@@ -167,7 +172,9 @@ def test_bad_plans_say_what_they_are(dense_onnx, tmp_path, with_metadata):
 def test_schema_1_metadata_opens_whole(dense_onnx, tmp_path):
     path = build_engine(dense_onnx()[0], SHAPES).save(tmp_path / "m.plan")
     stored = json.loads((tmp_path / "m.plan.json").read_text()) | {"theirs": 1}
-    assert {"schema": 1, "precision": "fp32", "source": "dense.onnx"}.items() <= stored.items()
+    assert stored["schema"] == 1
+    assert stored["precision"] == "fp32"
+    assert stored["source"] == "dense.onnx"
     (tmp_path / "m.plan.json").write_text(json.dumps(stored))
     assert Plan.load(path).metadata == stored
 
@@ -184,10 +191,11 @@ def test_zoo_models_build_or_say_why_not(eval_data):
         build_engine(eval_data / "onnx/shufflenet-v2-12-int8/model.onnx")
 
 
-def test_a_plan_says_which_cards_it_is_for(dense_onnx):
-    card = machine.gpu()[0] if machine.gpu() else "any RTX card from the 30 series on"
+def test_a_plan_says_which_gpus_it_is_for(dense_onnx):
+    expected = machine.gpu().name if machine.gpu() else "any RTX card from the 30 series on"
     plan = build_engine(dense_onnx(batch=4)[0])
-    assert (plan.metadata["runs_on"], f"for {card}:" in repr(plan)) == (card, True)
+    assert plan.metadata["runs_on"] == expected
+    assert f"for {expected}:" in repr(plan)
 
 
 @pytest.fixture

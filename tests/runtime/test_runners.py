@@ -21,13 +21,15 @@ SHAPES = {"x": ((1, 16), (4, 16), (8, 16))}
 ON_GPU = [pytest.param(kind, marks=pytest.mark.gpu) for kind in ("ort cuda", "trt", "trt graph")]
 
 
+def open_in_tensorrt(path, shapes=None, *, cuda_graph):
+    return TrtRunner(build_engine(path, shapes), cuda_graph=cuda_graph)
+
+
 @pytest.fixture(params=["ort cpu", *ON_GPU])
 def open_runner(request):
     library, _, option = request.param.partition(" ")
     if library == "trt":
-        return lambda path, shapes=None: TrtRunner(
-            build_engine(path, shapes), cuda_graph=bool(option)
-        )
+        return partial(open_in_tensorrt, cuda_graph=option == "graph")
     if not has_provider(option):
         pytest.skip("this ONNX Runtime is the CPU build")
     return lambda path, shapes=None: OrtRunner(path, option)
@@ -86,9 +88,8 @@ def test_several_inputs_and_outputs(open_runner, scorer, tmp_path):
     runner = open_runner(export_onnx(model, inputs(1, 5), tmp_path / "m.onnx", shapes), shapes)
     for batch, length in [(1, 2), (4, 12), (3, 7)]:
         given = inputs(batch, length)
-        assert compare(
-            runner(weights=given["weights"], tokens=given["tokens"].int()), model(**given)
-        )
+        outputs = runner(weights=given["weights"], tokens=given["tokens"].int())
+        assert compare(outputs, model(**given))
 
 
 def test_a_boolean_output_is_boolean(open_runner, tmp_path):
@@ -109,19 +110,20 @@ def test_operators_that_lack_fp16_stay_in_fp32_when_a_file_is_converted(tmp_path
     assert runner(boxes, torch.tensor([[[0.2, 0.9]]]))[:, 2].tolist() == [1, 0]
 
 
-def test_int8_products_do_not_saturate(dense_onnx, tmp_path):
-    (path, weight), x = dense_onnx(), torch.randn(64, 16)
-    compare(
-        OrtRunner(quantize_int8(path, [x], tmp_path / "int8.onnx"))(x), x @ weight, 0.05
-    ).require()
+def test_int8_matmuls_do_not_saturate(dense_onnx, tmp_path):
+    path, weight = dense_onnx()
+    x = torch.randn(64, 16)
+    runner = OrtRunner(quantize_int8(path, [x], tmp_path / "int8.onnx"))
+    assert compare(runner(x), x @ weight, tolerance=0.05)
 
 
 def test_an_old_zoo_model_matches_its_reference_tensors(open_runner, eval_data):
     runner = open_runner(eval_data / "onnx/mnist-8/model.onnx")
     for number in range(3):
         folder = eval_data / f"onnx/mnist-8/test_data_set_{number}"
-        x, y = (onnx.load_tensor(folder / f"{name}_0.pb") for name in ("input", "output"))
-        assert compare(runner(onnx.numpy_helper.to_array(x)), onnx.numpy_helper.to_array(y))
+        x = onnx.numpy_helper.to_array(onnx.load_tensor(folder / "input_0.pb"))
+        expected = onnx.numpy_helper.to_array(onnx.load_tensor(folder / "output_0.pb"))
+        assert compare(runner(x), expected)
 
 
 @pytest.mark.parametrize("provider", ["cuda", "tensorrt"])
@@ -136,7 +138,9 @@ def test_a_provider_runs_or_raises_but_never_falls_back(dense_onnx, provider):
 def test_inspector_json_is_read_in_both_forms():
     old = {"Name": "a", "Outputs": [{"Dimensions": [1, 8], "Format/Datatype": "Half"}]}
     new = {"Name": "a", "Outputs": [{"Dimensions": [1, 8], "Datatype": "Half", "Format": "HWC8"}]}
-    assert [describe_layer(x)["format"] for x in (old, new, "a")] == ["Half", "Half HWC8", ""]
+    assert describe_layer(old)["format"] == "Half"
+    assert describe_layer(new)["format"] == "Half HWC8"
+    assert describe_layer("a")["format"] == ""
     assert describe_layer(old)["output"] == "1x8"
 
 
@@ -149,7 +153,8 @@ class TestTensorRT:
     def test_inputs_that_disagree_with_each_other(self, scorer, tmp_path):
         model, inputs, shapes = scorer
         path = export_onnx(model, inputs(2, 5), tmp_path / "m.onnx", shapes)
-        runner, given = TrtRunner(build_engine(path, shapes)), inputs(2, 5)
+        runner = TrtRunner(build_engine(path, shapes))
+        given = inputs(2, 5)
         with pytest.raises(NbhelpersError, match="do not fit"):
             runner(given["tokens"], torch.rand(3, 7))
         assert compare(runner(**given), model(**given))
@@ -172,11 +177,13 @@ class TestTensorRT:
         runner = TrtRunner(plan, cuda_graph=True, specialize=False)
         inputs = [torch.randn(batch, 16) for batch in range(1, MAX_GRAPHS + 3)] * 2
         assert compare([runner(x) for x in inputs], [x @ weight for x in inputs])
-        assert [runner.what_ran(x).cuda_graph for x in (inputs[0], inputs[-1])] == [True, False]
+        assert runner.what_ran(inputs[0]).cuda_graph
+        assert not runner.what_ran(inputs[-1]).cuda_graph
 
     def test_super_resolution_matches_onnx_runtime(self, eval_data):
         path = eval_data / "onnx/super-resolution/model.onnx"
-        reference, x = OrtRunner(path), torch.rand(2, 1, 224, 224)
+        reference = OrtRunner(path)
+        x = torch.rand(2, 1, 224, 224)
         shapes = {reference.inputs[0].name: [(n, 1, 224, 224) for n in (1, 2, 4)]}
         assert compare(TrtRunner(build_engine(path, shapes))(x), reference(x))
 
@@ -200,8 +207,9 @@ class TestTensorRT:
             ctypes.CDLL(None).malloc_trim(0)  # glibc keeps what the kernel compiler has freed
             return np.array([gpu_memory_mb(), psutil.Process().memory_info().rss / 1e6])
 
-        before = megabytes_after(15, 100)
-        calls, runners = megabytes_after(1, 10_000) - before, megabytes_after(50, 1) - before
+        before = megabytes_after(runners=15, calls=100)
+        calls = megabytes_after(runners=1, calls=10_000) - before
+        runners = megabytes_after(runners=50, calls=1) - before
         print("MB of growth (GPU, host) after 10,000 calls and after 50 runners:", calls, runners)
         assert calls.max() < 50
         assert runners[0] < 50  # runners that were kept alive would cost over 800

@@ -35,7 +35,8 @@ def test_values_that_set_a_shape_need_a_range(expand_onnx):
 
 @pytest.mark.gpu
 def test_values_set_the_shape_of_each_call(expand_onnx):
-    runner, x = TrtRunner(build_engine(expand_onnx, VALUES), cuda_graph=True), torch.randn(1, 4)
+    runner = TrtRunner(build_engine(expand_onnx, VALUES), cuda_graph=True)
+    x = torch.randn(1, 4)
     for rows in (3, 6, 1):
         assert compare(runner(x, torch.tensor([rows, 4])), x.expand(rows, 4))
     with pytest.raises(NbhelpersError, match=r"holds \[7, 4\], but must be from"):
@@ -46,7 +47,8 @@ def test_values_set_the_shape_of_each_call(expand_onnx):
 def test_a_branch_runs_with_no_graph_and_says_so(tmp_path):
     model, first, _, second = RIGHT["torch.cond"]()
     runner = TrtRunner(build_engine(export_onnx(model, first, tmp_path / "m")), cuda_graph=True)
-    assert compare([runner(*first), runner(*second)], [model(*first), model(*second)])
+    assert compare(runner(*first), model(*first))
+    assert compare(runner(*second), model(*second))
     assert not runner.what_ran(*first).cuda_graph
     assert any("cannot be captured" in warning for warning in runner.warnings)
 
@@ -71,7 +73,8 @@ def test_runners_capture_on_several_threads(dense_onnx):
 def test_kernels_are_kept_and_damaged_ones_are_ignored(dense_onnx):
     pytest.importorskip("tensorrt_rtx")
     path, weight = dense_onnx(batch=4)
-    plan, x = build_engine(path), torch.randn(4, 16)
+    plan = build_engine(path)
+    x = torch.randn(4, 16)
     first = TrtRunner(plan)
     first(x)
     kept = first.kernels.path.read_bytes()

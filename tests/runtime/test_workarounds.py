@@ -18,12 +18,20 @@ from nbhelpers import (
     layer_table,
     model_folder,
 )
-from nbhelpers.course.cli import main
 from nbhelpers.vision import load_classifier
 from trtkit.runtime import libraries, workarounds
 from trtkit.runtime.builder import new_network
 
 pytestmark = pytest.mark.builder
+
+
+def is_where_the_bugs_were_seen():
+    return edition().startswith("TensorRT-RTX 1.4") and torch.cuda.get_device_capability() == (9, 0)
+
+
+def count_wrong_calls(runner, x, expected, calls):
+    outputs = [runner(x).cpu() for _ in range(calls)]
+    return sum(not compare(output, expected) for output in outputs)
 
 
 def head():
@@ -53,27 +61,36 @@ def fault(request, tmp_path, monkeypatch):
 
 def test_it_is_applied_to_a_copy_and_changes_no_answer(fault, tmp_path):
     name, path, inputs, expected = fault
-    before, folder = path.read_bytes(), tmp_path / "changed"
+    before = path.read_bytes()
+    folder = tmp_path / "changed"
     folder.mkdir()
-    changed, made = workarounds.apply(path, folder)
-    assert (made, path.read_bytes()) == ([name], before)
+    changed, used = workarounds.apply_workarounds(path, folder)
+    assert used == [name]
+    assert path.read_bytes() == before
     if name != "respell_grid_sample":  # only TensorRT reads the old spelling in a new file
         assert compare(OrtRunner(changed)(*inputs), expected)
+
+
+def parsed_grid_sample_mode(path):
+    trt = libraries.import_tensorrt()
+    _, network = new_network()
+    parser = trt.OnnxParser(network, libraries.logger())
+    assert parser.parse_from_file(str(path))
+    layer = next(layer for layer in network if layer.type == trt.LayerType.GRID_SAMPLE)
+    layer.__class__ = trt.IGridSampleLayer
+    return layer.interpolation_mode.name
 
 
 @pytest.mark.parametrize("mode", ["LINEAR", "CUBIC"])
 def test_the_parser_reads_the_mode_rightly_only_with_it(mode, tmp_path, monkeypatch):
     model, inputs, *_ = warp(f"bi{mode.lower()}", "border")
     monkeypatch.setenv("NBHELPERS_WORKAROUNDS", "0")
-    path = export_onnx(model, inputs, tmp_path / "in" / "m.onnx")
-    trt, modes = libraries.import_tensorrt(), []
-    for file in (path, workarounds.apply(path, tmp_path)[0]):
-        _, network = new_network()
-        assert (_parser := trt.OnnxParser(network, libraries.logger())).parse_from_file(str(file))
-        layer = next(layer for layer in network if layer.type == trt.LayerType.GRID_SAMPLE)
-        layer.__class__ = trt.IGridSampleLayer
-        modes.append(layer.interpolation_mode.name)
-    assert modes == [mode if libraries.is_rtx(at_least="1.6") else "NEAREST", mode]
+    original = export_onnx(model, inputs, tmp_path / "in" / "m.onnx")
+    changed, _ = workarounds.apply_workarounds(original, tmp_path)
+
+    assert parsed_grid_sample_mode(changed) == mode
+    is_fixed_upstream = libraries.is_rtx(at_least="1.6")
+    assert parsed_grid_sample_mode(original) == (mode if is_fixed_upstream else "NEAREST")
 
 
 @pytest.mark.gpu
@@ -82,10 +99,9 @@ def test_the_engine_is_right_with_it_and_wrong_without(fault):
     plan = build_engine(path)
     assert plan.metadata["workarounds"] == [name]
     compare(TrtRunner(plan)(*inputs), expected, 0.01).require()
-    if edition().startswith("TensorRT-RTX 1.4") and torch.cuda.get_device_capability() == (9, 0):
-        assert not compare(
-            TrtRunner(build_engine(path, workarounds=False))(*inputs), expected, 0.01
-        )
+    if is_where_the_bugs_were_seen():
+        unprotected = TrtRunner(build_engine(path, workarounds=False))
+        assert not compare(unprotected(*inputs), expected, tolerance=0.01)
 
 
 @pytest.mark.gpu
@@ -103,8 +119,11 @@ def test_one_shapes_kernels_never_serve_another(tmp_path, monkeypatch):
 
     def texts(*shape):  # one of 8 tokens, and empty ones to fill the batch
         mask = torch.zeros(shape, dtype=torch.int64)
-        mask[:, 0] = mask[0, :8] = 1
-        return mask * torch.randint(1000, 9000, shape) * (mask.sum(1, True) > 1), mask
+        mask[:, 0] = 1
+        mask[0, :8] = 1
+        ids = mask * torch.randint(1000, 9000, shape)
+        ids[1:] = 0
+        return ids, mask
 
     shapes = dict.fromkeys(["input_ids", "attention_mask"], ((1, 4), (8, 64), (32, 128)))
     path = export_onnx(cast(model, torch.float16), texts(8, 64), tmp_path / "m.onnx", shapes)
@@ -116,7 +135,7 @@ def test_one_shapes_kernels_never_serve_another(tmp_path, monkeypatch):
         return compare([runner(*call) for call in calls], expected)
 
     agrees(TrtRunner(plan)).require()
-    if edition().startswith("TensorRT-RTX 1.4") and torch.cuda.get_device_capability() == (9, 0):
+    if is_where_the_bugs_were_seen():
         monkeypatch.setenv("NBHELPERS_WORKAROUNDS", "0")
         assert not agrees(TrtRunner(plan))
 
@@ -125,35 +144,44 @@ def test_one_shapes_kernels_never_serve_another(tmp_path, monkeypatch):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
 def test_no_call_of_resnet_50_on_one_image_is_wrong(dtype, tmp_path):
     resnet = load_classifier("resnet50.a1_in1k")
-    images, shapes = resnet.photo_batch(2), {"x": [(n, 3, 224, 224) for n in (1, 128, 128)]}
+    images = resnet.photo_batch(2)
+    shapes = {"x": [(n, 3, 224, 224) for n in (1, 128, 128)]}
     path = export_onnx(cast(resnet.model, dtype), images.to(dtype), tmp_path / "m.onnx", shapes)
-    one, expected = images[:1].to("cuda", dtype), resnet.model(images[:1])
+    one = images[:1].to("cuda", dtype)
+    expected = resnet.model(images[:1])
 
-    def wrong_calls(runner):
-        outputs = [runner(one).cpu() for _ in range(1000)]
-        return sum(not compare(output, expected) for output in outputs)
-
-    fixed, plan = build_engine(path, {"x": [one.shape] * 3}), build_engine(path, shapes)
-    assert wrong_calls(TrtRunner(fixed, cuda_graph=True)) == 0
-    any_batch = TrtRunner(plan)
+    fixed = TrtRunner(build_engine(path, {"x": [one.shape] * 3}), cuda_graph=True)
+    assert count_wrong_calls(fixed, one, expected, calls=1000) == 0
+    any_batch = TrtRunner(build_engine(path, shapes))
     any_batch(one.repeat(128, 1, 1, 1))
-    assert wrong_calls(any_batch) == 0
+    assert count_wrong_calls(any_batch, one, expected, calls=1000) == 0
     assert len(layer_table(any_batch, one)) > 10
 
 
 @pytest.mark.gpu
-def test_a_saved_fp32_resnet_50_is_right_only_with_its_kernels_kept_apart(tmp_path, monkeypatch):
-    build = [
-        "build",
-        "--model",
-        "resnet50.a1_in1k",
-        "--precision",
-        "fp32",
-        "--batch-range",
-        "1,1,1",
-    ]
-    assert main([*build, "--save", str(tmp_path / "saved")]) == 0
-    assert main(["verify", str(tmp_path / "saved")]) == 0
+def test_an_fp32_resnet_50_with_no_metadata_is_right(tmp_path):
+    resnet = load_classifier("resnet50.a1_in1k")
+    image = resnet.photo_batch(1)
+    expected = resnet.model(image)
+    plan = build_engine(export_onnx(resnet.model, image, tmp_path / "m.onnx"))
+    bare_file = tmp_path / "bare.plan"
+    bare_file.write_bytes(plan.data)
+
+    for source in (plan.data, bare_file):
+        for cuda_graph in (False, True):
+            runner = TrtRunner(source, cuda_graph=cuda_graph)
+            assert runner.precision is None
+            assert count_wrong_calls(runner, image.cuda(), expected, calls=100) == 0
+
+
+@pytest.mark.gpu
+def test_a_saved_fp32_resnet_50_is_right_only_with_its_kernels_kept_apart(run, monkeypatch):
+    command = "build --model resnet50.a1_in1k --precision fp32 --batch-range 1,1,1 --save saved"
+    status, printed = run(command)
+    assert status == 0, printed
+    status, printed = run("verify saved")
+    assert status == 0, printed
     if libraries.is_rtx() and torch.cuda.get_device_capability() == (9, 0):
         monkeypatch.setenv("NBHELPERS_WORKAROUNDS", "0")
-        assert main(["verify", str(tmp_path / "saved")]) == 1
+        status, printed = run("verify saved")
+        assert status == 1, printed

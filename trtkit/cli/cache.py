@@ -1,9 +1,9 @@
-"""`nbhelpers cache`: listing and clearing the cached engines."""
+"""`nbhelpers cache`. It only lists and deletes files, so it imports nothing heavy."""
 
 import argparse
 
 from trtkit.paths import cache_entries, cache_folder
-from trtkit.runtime import cache as engines
+from trtkit.runtime import cache_files
 
 
 def cache(args: argparse.Namespace) -> int:
@@ -23,7 +23,7 @@ def cache(args: argparse.Namespace) -> int:
 
 
 def _clear() -> None:
-    plans = engines.clear()
+    plans = cache_files.clear()
     decisions = cache_entries("tuning", ".json")
     for decision in decisions:
         decision.unlink(missing_ok=True)
@@ -31,7 +31,7 @@ def _clear() -> None:
 
 
 def _list() -> None:
-    entries = engines.entries()
+    entries = cache_files.entries()
     for entry in entries:
         print(
             f"{entry['source']}: {entry['precision']}, {entry['bytes'] / 1e6:.1f} MB, "

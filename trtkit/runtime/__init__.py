@@ -1,1 +1,1 @@
-"""Export, build, cache and run: TensorRT, ONNX Runtime and the PyTorch baselines."""
+"""Building, caching and running models: TensorRT, ONNX Runtime and the PyTorch baselines."""

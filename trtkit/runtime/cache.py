@@ -5,19 +5,19 @@ import json
 import os
 import time
 import warnings
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from filelock import FileLock, Timeout
+from filelock import FileLock
 
 from trtkit.errors import BadInput
-from trtkit.paths import cache_entries, cache_folder
-from trtkit.runtime.plan import Plan, metadata_path, read_metadata
+from trtkit.paths import cache_folder
+from trtkit.runtime import cache_files
+from trtkit.runtime.plan import Plan
+from trtkit.runtime.plan_metadata import Metadata, metadata_path
 
-MAX_GB = 10  # NBHELPERS_CACHE_GB sets another cap
 # What a plan depends on, and how a change in it is reported.
 CHANGES = {
     "tensorrt": "the TensorRT version changed",
@@ -30,91 +30,83 @@ CHANGES = {
 
 
 def get_or_build(
-    recipe: dict[str, Any], source: Path, build: Callable[[], tuple[bytes, dict[str, Any]]]
+    recipe: Metadata, source: Path, build: Callable[[], tuple[bytes, Metadata]]
 ) -> Plan:
-    """Return the cached plan for `recipe`, or build and store it. Other builders of it wait."""
+    """Return a cached plan, or build and store it. Other builders of the same plan wait.
+
+    Args:
+        recipe: What the plan depends on: a value for each key of `CHANGES`.
+        source: The ONNX file, whose name helps to say why a build was needed.
+        build: Returns the plan's bytes, and what to add to its metadata.
+
+    Returns:
+        The plan. Its `reason` says why it was built, or that it was not.
+    """
     key = hashlib.sha256(json.dumps(recipe, sort_keys=True).encode()).hexdigest()[:32]
     path = cache_folder("engines", f"{key}.plan")
-    with ExitStack() as stack:
-        with suppress(OSError):  # a read-only cache can still be read
-            path.parent.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(FileLock(path.with_suffix(".lock")))
+    with _locked(path):
         if metadata_path(path).exists():  # written last, so it marks a finished entry
-            with suppress(OSError):
-                os.utime(path)  # it has been used
-            with suppress(BadInput):
-                return replace(Plan.load(path), cached=True, reason="taken from the cache")
+            plan = _load(path)
+            if plan is not None:
+                return plan
             why = "the cached plan was damaged"
         else:
             why = _what_changed(recipe, source.name)
 
         started = time.perf_counter()
-        data, facts = build()
+        data, details = build()
         seconds = time.perf_counter() - started
-        metadata = {**recipe, "source": source.name, "build_s": seconds, "created": time.time()}
-        plan = Plan(data, metadata | facts, reason=f"built in {seconds:.1f} s because {why}")
-        try:
-            metadata_path(path).unlink(missing_ok=True)  # it may be damaged
-            plan.save(path)
-            _trim(path)
-        except OSError as error:
-            warnings.warn(f"The plan was built but could not be cached: {error}", stacklevel=3)
+        origin = {"source": source.name, "build_s": seconds, "created": time.time()}
+        reason = f"built in {seconds:.1f} s because {why}"
+        plan = Plan(data, metadata=recipe | origin | details, reason=reason)
+        _store(plan, path)
         return plan
 
 
-def entries() -> list[dict[str, Any]]:
-    """Return the metadata of every cached plan, newest first."""
-    found = []
-    for path in cache_entries("engines", ".plan"):
-        with suppress(BadInput, OSError):
-            if metadata := read_metadata(path):
-                found.append(metadata)
-    return sorted(found, key=lambda metadata: -metadata.get("created", 0))
+@contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    with ExitStack() as stack:
+        with suppress(OSError):  # a read-only cache can still be read
+            path.parent.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(FileLock(path.with_suffix(".lock")))
+        yield
 
 
-def clear() -> int:
-    """Delete the cached plans that no process is working on, and return how many."""
-    folder = cache_folder("engines")
-    removed = sum(map(_delete, cache_entries("engines", ".plan")))
-    for leftover in (*folder.glob(".*.partial"), *cache_entries("engines", ".kernels")):
-        leftover.unlink(missing_ok=True)
-    return removed
-
-
-def _trim(newest: Path) -> None:
-    """Delete the plans and kernels that were used longest ago, until the rest are under the cap."""
+def _load(path: Path) -> Plan | None:
+    """Return the cached plan, or None if it is damaged."""
+    with suppress(OSError):
+        os.utime(path)  # trimming deletes what was used longest ago
     try:
-        room = 1e9 * float(os.environ.get("NBHELPERS_CACHE_GB") or MAX_GB)
-    except ValueError:
-        raise BadInput("NBHELPERS_CACHE_GB must be a number of gigabytes.") from None
-    found = []
-    for path in (*cache_entries("engines", ".plan"), *cache_entries("engines", ".kernels")):
-        with suppress(FileNotFoundError):  # another process may be trimming too
-            found.append((path.stat().st_mtime, path.stat().st_size, path))
-    for _, size, path in sorted(found, reverse=True):
-        room -= size
-        if room < 0 and path != newest:
-            _delete(path)
+        plan = Plan.load(path)
+    except BadInput:
+        return None
+    return replace(plan, cached=True, reason="taken from the cache")
 
 
-def _delete(path: Path) -> bool:
-    """Delete an entry, unless another process is working on it."""
-    with suppress(Timeout), FileLock(path.with_suffix(".lock"), timeout=0):
-        metadata_path(path).unlink(missing_ok=True)
-        path.unlink(missing_ok=True)
-        return True
-    return False
+def _store(plan: Plan, path: Path) -> None:
+    try:
+        metadata_path(path).unlink(missing_ok=True)  # it may be damaged
+        plan.save(path)
+        cache_files.trim(keep=path)
+    except OSError as error:
+        warnings.warn(f"The plan was built but could not be cached: {error}", stacklevel=4)
 
 
-def _what_changed(recipe: dict[str, Any], source: str) -> str:
+def _what_changed(recipe: Metadata, source: str) -> str:
     """Compare with the closest earlier build of the same model, or of a file of the same name."""
-    changes = [
-        [key for key in CHANGES if entry.get(key) != recipe[key]]
-        for entry in entries()
-        if entry.get("source") == source or entry.get("model_sha256") == recipe["model_sha256"]
-    ]
-    for keys in changes:
-        if "precision" in keys and "model_sha256" in keys:
-            keys.remove("model_sha256")  # it follows from the other
-    closest = min(changes, key=len, default=None)
-    return " and ".join(CHANGES[key] for key in closest) if closest else "it was not in the cache"
+    differences = []
+    for entry in cache_files.entries():
+        is_same_model = entry.get("model_sha256") == recipe["model_sha256"]
+        if is_same_model or entry.get("source") == source:
+            differences.append(_changed_keys(entry, recipe))
+    closest = min(differences, key=len, default=[])
+    if not closest:
+        return "it was not in the cache"
+    return " and ".join(CHANGES[key] for key in closest)
+
+
+def _changed_keys(entry: Metadata, recipe: Metadata) -> list[str]:
+    keys = [key for key in CHANGES if entry.get(key) != recipe[key]]
+    if "precision" in keys and "model_sha256" in keys:
+        keys.remove("model_sha256")  # it follows from the other
+    return keys

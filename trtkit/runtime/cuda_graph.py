@@ -36,12 +36,16 @@ class CudaGraph:
             kernels whatever their values.
         *examples: Inputs of the shapes and types that it will be called with.
 
+    Attributes:
+        cudnn_benchmark: Whether cuDNN's autotuning was on when the kernels were chosen.
+
     Example:
         graph = CudaGraph(model, images)
         scores = graph(other_images)
     """
 
     def __init__(self, fn: Run, *examples: torch.Tensor) -> None:
+        self.cudnn_benchmark = torch.backends.cudnn.benchmark
         self._fn = fn  # the graph points into memory that `fn` owns
         self._graph = torch.cuda.CUDAGraph()
         self._last_stream = torch.cuda.current_stream()

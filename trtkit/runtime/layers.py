@@ -15,11 +15,24 @@ from trtkit.runtime.input_spec import validate_inputs
 from trtkit.runtime.trt_runner import TrtRunner
 
 
-def layer_table(runner: TrtRunner, *inputs: Any) -> pd.DataFrame:
-    """Profile `runner` on these inputs. Each row is a layer after fusion, in the order they run.
+def layer_table(runner: TrtRunner, *inputs: object) -> pd.DataFrame:
+    """Profile an engine, layer by layer.
 
-    The columns are `layer`, `type`, `output`, `format`, `onnx_nodes`, `ms` and its `share`.
     The profiler waits after every layer, so the times add up to more than one plain call.
+
+    Args:
+        runner: The engine.
+        *inputs: What to call it with.
+
+    Returns:
+        A row for each layer after fusion, in the order they run. The columns are `layer`, `type`,
+        `output`, `format`, `onnx_nodes`, `ms` and its `share` of the total.
+
+    Raises:
+        BadInput: The inputs do not fit the engine.
+
+    Example:
+        layer_table(runner, images).nlargest(5, "ms")
     """
     trt = libraries.import_tensorrt()
     times: dict[str, list[float]] = defaultdict(list)
@@ -30,32 +43,43 @@ def layer_table(runner: TrtRunner, *inputs: Any) -> pd.DataFrame:
 
     tensors = validate_inputs(runner.inputs, inputs, {}, runner.device)
     context = runner.context(*tensors)
-    context.trt.profiler, context.trt.enqueue_emits_profile = Profiler(), True
+    profiler = Profiler()
+    context.trt.profiler = profiler
+    context.trt.enqueue_emits_profile = True
     measure(context, *tensors, repetitions=10)
     torch.cuda.synchronize()
 
     inspector = runner.engine.create_engine_inspector()
     inspector.execution_context = context.trt
     report = json.loads(inspector.get_engine_information(trt.LayerInformationFormat.JSON))
-    described = {row["layer"]: row for row in map(describe_layer, report["Layers"])}
-    rows = [
-        {**described.get(name, describe_layer(name)), "ms": median(samples)}
-        for name, samples in times.items()
-    ]
+    descriptions = {row["layer"]: row for row in map(describe_layer, report["Layers"])}
+    rows = []
+    for name, samples in times.items():
+        description = descriptions.get(name) or describe_layer(name)
+        rows.append({**description, "ms": median(samples)})
     table = pd.DataFrame(rows)
     return table.assign(share=table["ms"] / table["ms"].sum())
 
 
 def describe_layer(layer: str | dict[str, Any]) -> dict[str, str]:
-    """Read one entry of the inspector's JSON, in TensorRT 10's form or 11's."""
-    if isinstance(layer, str):  # a plan built without detailed profiling has only names
+    """Read one layer of the engine inspector's JSON, in TensorRT 10's form or 11's.
+
+    Args:
+        layer: An item of "Layers". A plan built without detailed profiling has only names.
+
+    Returns:
+        The text columns of its row in `layer_table`.
+    """
+    if isinstance(layer, str):
         layer = {"Name": layer}
-    output = (layer.get("Outputs") or [{}])[0]
-    kind = output.get("Format/Datatype") or output.get("Datatype", "")
+    outputs = layer.get("Outputs") or [{}]
+    output = outputs[0]
+    datatype = output.get("Format/Datatype") or output.get("Datatype", "")
+    onnx_nodes = re.findall(r"ONNX Layer: ([^\]]+)\]", layer.get("Metadata", ""))
     return {
         "layer": layer["Name"],
         "type": layer.get("LayerType", ""),
-        "output": "x".join(map(str, output.get("Dimensions", []))),
-        "format": f"{kind} {output.get('Format', '')}".strip(),
-        "onnx_nodes": " ".join(re.findall(r"ONNX Layer: ([^\]]+)\]", layer.get("Metadata", ""))),
+        "output": "x".join(str(size) for size in output.get("Dimensions", [])),
+        "format": f"{datatype} {output.get('Format', '')}".strip(),
+        "onnx_nodes": " ".join(onnx_nodes),
     }

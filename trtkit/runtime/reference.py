@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_map_only
 from trtkit import machine
 from trtkit.errors import BadInput
 from trtkit.measure.tensors import tensors_in
-from trtkit.runtime.baselines import cast
+from trtkit.runtime.casting import cast
 
 
 class Fp32Reference(torch.nn.Module):
