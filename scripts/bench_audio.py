@@ -19,13 +19,16 @@ import torch
 from nbhelpers import load_audio, speech
 
 REPEATS = 5
+SAMPLE_RATE = 16_000
 
 
 def report(label: str, read: Callable[[], list[int]], expected: list[int]) -> None:
     """Print the median times of `read`, which must return the `expected` number of samples."""
-    wall, cpu = [], []
+    wall = []
+    cpu = []
     for _ in range(REPEATS):
-        wall_before, cpu_before = time.perf_counter(), time.process_time()
+        wall_before = time.perf_counter()
+        cpu_before = time.process_time()
         lengths = read()
         wall.append(1000 * (time.perf_counter() - wall_before))
         cpu.append(1000 * (time.process_time() - cpu_before))
@@ -57,8 +60,9 @@ def main() -> None:
         parser.error("--files must be at least 1")
 
     clips = list(islice(cycle(speech.read_manifest(args.manifest)), args.files))
-    expected = [round(clip.seconds * 16_000) for clip in clips]
-    print(f"{len(clips)} files, {sum(expected) / 16_000:,.0f} s of sound, {os.cpu_count()} cores")
+    expected = [round(clip.seconds * SAMPLE_RATE) for clip in clips]
+    seconds = sum(expected) / SAMPLE_RATE
+    print(f"{len(clips)} files, {seconds:,.0f} s of sound, {os.cpu_count()} cores")
     report("load_audio, one at a time", lambda: [len(load_audio(c.path)) for c in clips], expected)
     counter: Any = SampleCounter()
     report(

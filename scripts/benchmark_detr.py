@@ -1,17 +1,12 @@
-"""DETR at 800x1056 for record_benchmark.py, with the mAP that judges it.
+"""DETR at 800x1056 for record_benchmark.py, with the mAP that checks it.
 
 `nbhelpers bench` knows no metric for boxes, and closeness fails right engines: see notebook 10.
-
-    python scripts/benchmark_detr.py COCO/instances_val2017.json COCO/val2017 detr.json
 """
 
-import argparse
 import io
 import math
-from collections.abc import Callable
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import Any
 
 import torch
 import transformers
@@ -20,9 +15,10 @@ from pycocotools.cocoeval import COCOeval
 from torchvision import ops, transforms
 
 from nbhelpers import DETR, Metric, load_image, model_folder
+from trtkit.runtime.cuda_graph import Run
 
-IMAGES = 50
-PREPARE = transforms.Compose(
+NUM_IMAGES = 50
+PREPROCESS = transforms.Compose(
     [
         transforms.Resize((800, 1056)),
         transforms.ToTensor(),
@@ -31,60 +27,67 @@ PREPARE = transforms.Compose(
 )
 
 
-def stated_size(entry: dict[str, Any], path: Path) -> tuple[int, int]:
+def stated_size(truth: COCO, image_id: int, path: Path) -> tuple[int, int]:
     """Return the size that an image's boxes are measured in. Its file may have been resized."""
     width, height = load_image(path).size
-    stated = entry.get("width") or width, entry.get("height") or height
-    if not math.isclose(stated[0] / stated[1], width / height, rel_tol=0.02):
-        raise SystemExit(f"{path} is {width, height} upright, but its boxes are for {stated}.")
-    return stated
+    stated_width = truth.imgs[image_id].get("width") or width
+    stated_height = truth.imgs[image_id].get("height") or height
+    if not math.isclose(stated_width / stated_height, width / height, rel_tol=0.02):
+        raise SystemExit(
+            f"{path} is {width}x{height} upright, "
+            f"but its boxes are for {stated_width}x{stated_height}."
+        )
+    return stated_width, stated_height
 
 
-def map_metric(truth: Any, paths: dict[int, Path]) -> Metric:
+def detect(fn: Run, image: torch.Tensor, image_id: int, size: tuple[int, int]) -> torch.Tensor:
+    """Return one image's detections as COCO's rows: id, x, y, width, height, score and class."""
+    outputs = fn(image)
+    logits = outputs[0][0].float().cpu()  # [queries, classes + 1]; the last is "no object"
+    boxes = outputs[1][0].float().cpu()  # [queries, 4], as fractions of the image
+    scores, labels = logits.softmax(-1)[:, :-1].max(-1)
+    width, height = size
+    boxes = ops.box_convert(boxes, "cxcywh", "xywh") * torch.tensor([width, height, width, height])
+    return torch.column_stack([torch.full_like(scores, image_id), boxes, scores, labels])
+
+
+def map_metric(truth: COCO, paths: dict[int, Path]) -> Metric:
     """Score a model on these images. Each is read when it is needed, to spare the memory."""
-    sizes = {number: stated_size(truth.imgs[number], path) for number, path in paths.items()}
+    sizes = {image_id: stated_size(truth, image_id, path) for image_id, path in paths.items()}
 
-    def score(fn: Callable[..., Any], example: torch.Tensor) -> float:
-        found = []
-        for number, path in paths.items():
-            image = PREPARE(load_image(path))[None]
-            logits, boxes = (y[0].float().cpu() for y in fn(image.to(example))[:2])
-            scores, labels = logits.softmax(-1)[:, :-1].max(-1)
-            boxes = ops.box_convert(boxes, "cxcywh", "xywh") * torch.tensor(sizes[number] * 2)
-            found.append(
-                torch.column_stack([torch.full_like(scores, number), boxes, scores, labels])
-            )
+    def score(fn: Run, example: torch.Tensor) -> float:
+        detections = []
+        for image_id, path in paths.items():
+            image = PREPROCESS(load_image(path))[None].to(example)
+            detections.append(detect(fn, image, image_id, sizes[image_id]))
         with redirect_stdout(io.StringIO()):
-            scorer = COCOeval(truth, truth.loadRes(torch.cat(found).numpy()), "bbox")
+            scorer = COCOeval(truth, truth.loadRes(torch.cat(detections).numpy()), "bbox")
             scorer.params.imgIds = list(paths)
-            for step in (scorer.evaluate, scorer.accumulate, scorer.summarize):
-                step()
+            scorer.evaluate()
+            scorer.accumulate()
+            scorer.summarize()
         return 100 * float(scorer.stats[0])
 
     return Metric("map", score, limit=0.5)
 
 
 def load(boxes: Path, images: Path) -> tuple[torch.nn.Module, tuple[torch.Tensor, ...], Metric]:
-    """Return DETR, its input, and its mAP on the first images of a set in COCO's format."""
-    truth, files = COCO(boxes), model_folder(DETR)
-    entries = list(truth.imgs.values())[:IMAGES]
+    """Load DETR, and the first images of a data set in COCO's format.
+
+    Args:
+        boxes: COCO's JSON file of annotations.
+        images: The folder of their images.
+
+    Returns:
+        The model, its example inputs, and its mAP on those images.
+    """
+    truth = COCO(boxes)
+    entries = list(truth.imgs.values())[:NUM_IMAGES]
     paths = {entry["id"]: images / entry["file_name"].replace("\\", "/") for entry in entries}
     metric = map_metric(truth, paths)
-    config = transformers.AutoConfig.from_pretrained(files, use_pretrained_backbone=False)
-    model = transformers.DetrForObjectDetection.from_pretrained(files, config=config)
-    return model, (PREPARE(load_image(paths[entries[0]["id"]]))[None],), metric
 
-
-def main() -> int:
-    import race  # which imports this module
-
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("boxes", help="COCO's JSON file of boxes")
-    parser.add_argument("images", help=f"their folder; the first {IMAGES} are scored")
-    parser.add_argument("out", help="the results file to write")
-    args = parser.parse_args()
-    return race.main(["detr", "--coco", args.boxes, args.images, "--out", args.out])
-
-
-if __name__ == "__main__":
-    raise SystemExit(main())
+    folder = model_folder(DETR)
+    config = transformers.AutoConfig.from_pretrained(folder, use_pretrained_backbone=False)
+    model = transformers.DetrForObjectDetection.from_pretrained(folder, config=config)
+    example = PREPROCESS(load_image(paths[entries[0]["id"]]))[None]
+    return model, (example,), metric

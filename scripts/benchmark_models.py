@@ -1,10 +1,9 @@
-"""The models of the recorded races: what each is, and how to load it with its inputs."""
+"""The models of the recorded benchmarks: what each is, and how to load it with its inputs."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from itertools import cycle, islice
-from typing import Any
 
 import torch
 
@@ -14,23 +13,38 @@ Loaded = tuple[torch.nn.Module, tuple[torch.Tensor, ...]]
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 WHISPER = "openai/whisper-tiny"
 DDPM = "google/ddpm-cifar10-32"
-CONVOLUTIONAL, TRANSFORMER = "convolutional networks", "transformers"
-HYBRID, DIFFUSION = "hybrids", "diffusion U-Nets"
-FAMILIES = CONVOLUTIONAL, TRANSFORMER, HYBRID, DIFFUSION
+CONVOLUTIONAL = "convolutional networks"
+TRANSFORMER = "transformers"
+HYBRID = "hybrids"
+DIFFUSION = "diffusion U-Nets"
+FAMILIES = (CONVOLUTIONAL, TRANSFORMER, HYBRID, DIFFUSION)
 
 
 @dataclass(frozen=True)
 class Model:
+    """One benchmarked model.
+
+    Attributes:
+        title: Its name in tables.
+        family: One of `FAMILIES`.
+        batch: The batch size that it is timed at.
+        inputs: One sample, and the weights, in words.
+        load: Takes a batch size. None for DETR, which benchmark_detr.py loads with its metric.
+        search_seconds: The search's budget; 0 for no search.
+    """
+
     title: str
     family: str
     batch: int
-    inputs: str  # one sample, and the weights, in words
-    load: Callable[[int], Loaded] | None  # None for DETR, which benchmark_detr.py loads with its metric
+    inputs: str
+    load: Callable[[int], Loaded] | None
     search_seconds: float = 240
 
 
 class FirstOutput(torch.nn.Module):
-    def __init__(self, model: Any) -> None:
+    """Keeps only the first of a model's outputs."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
         super().__init__()
         self.model = model
 
@@ -41,7 +55,9 @@ class FirstOutput(torch.nn.Module):
 def tokens(batch: int) -> tuple[torch.Tensor, torch.Tensor]:
     """Return 128 random ids for each text, and a mask that keeps at least 40 of them."""
     lengths = torch.randint(40, 129, (batch, 1))
-    return torch.randint(1000, 20000, (batch, 128)), (torch.arange(128) < lengths).long()
+    ids = torch.randint(1000, 20000, (batch, 128))
+    mask = (torch.arange(128) < lengths).long()
+    return ids, mask
 
 
 # Each loader imports its own library: they take seconds, and the course does not install diffusers.
@@ -57,8 +73,10 @@ def distilbert(batch: int) -> Loaded:
 
     folder = model_folder(DISTILBERT)
     texts = [f"A {word} lesson. " * (3 + 2 * n) for n, word in enumerate(["fine", "dull"] * batch)]
-    size = {"padding": "max_length", "max_length": 64, "truncation": True}
-    encoded = AutoTokenizer.from_pretrained(folder)(texts[:batch], return_tensors="pt", **size)
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    encoded = tokenizer(
+        texts[:batch], return_tensors="pt", padding="max_length", max_length=64, truncation=True
+    )
     model = AutoModelForSequenceClassification.from_pretrained(folder)
     return FirstOutput(model), (encoded["input_ids"], encoded["attention_mask"])
 
@@ -90,7 +108,8 @@ def whisper_encoder(batch: int) -> Loaded:
 def ddpm(batch: int) -> Loaded:
     from diffusers import UNet2DModel
 
-    noise, step = torch.randn(batch, 3, 32, 32), torch.full((batch,), 500)
+    noise = torch.randn(batch, 3, 32, 32)
+    step = torch.full((batch,), 500)
     return FirstOutput(UNet2DModel.from_pretrained(DDPM)), (noise, step)
 
 
@@ -98,14 +117,15 @@ def stable_diffusion(batch: int) -> Loaded:
     from diffusers import UNet2DConditionModel
 
     unet = UNet2DConditionModel(sample_size=64, cross_attention_dim=768)  # version 1.5's sizes
-    latents, step = torch.randn(batch, 4, 64, 64), torch.full((batch,), 500)
+    latents = torch.randn(batch, 4, 64, 64)
+    step = torch.full((batch,), 500)
     return FirstOutput(unet), (latents, step, torch.randn(batch, 77, 768))
 
 
 def from_timm(family: str, **titles: str) -> dict[str, Model]:
     inputs = "224x224 pictures; random weights"
     return {
-        name: Model(title, family, 32, inputs, partial(classifier, name))
+        name: Model(title, family, batch=32, inputs=inputs, load=partial(classifier, name))
         for name, title in titles.items()
     }
 
@@ -122,20 +142,31 @@ UNSEEN = {
     ),
     **from_timm(TRANSFORMER, deit_small_patch16_224="DeiT-S"),
     **from_timm(HYBRID, mobilevit_s="MobileViT-S"),
-    "bert_base": Model("BERT-base", TRANSFORMER, 8, "128 tokens; random weights", bert_base),
-    "minilm": Model("MiniLM", TRANSFORMER, 32, "128 tokens; pretrained", minilm),
+    "bert_base": Model(
+        "BERT-base", TRANSFORMER, batch=8, inputs="128 tokens; random weights", load=bert_base
+    ),
+    "minilm": Model("MiniLM", TRANSFORMER, batch=32, inputs="128 tokens; pretrained", load=minilm),
     "whisper_tiny_encoder": Model(
-        "Whisper-tiny's encoder", TRANSFORMER, 8, "80x3000 features; pretrained", whisper_encoder
+        "Whisper-tiny's encoder",
+        TRANSFORMER,
+        batch=8,
+        inputs="80x3000 features; pretrained",
+        load=whisper_encoder,
     ),
     "ddpm_cifar10": Model(
-        "DDPM's U-Net", DIFFUSION, 64, "32x32 pictures; pretrained", ddpm, search_seconds=1
+        "DDPM's U-Net",
+        DIFFUSION,
+        batch=64,
+        inputs="32x32 pictures; pretrained",
+        load=ddpm,
+        search_seconds=1,
     ),
     "stable_diffusion_unet": Model(
         "Stable Diffusion's U-Net",
         DIFFUSION,
-        2,
-        "64x64 latents; random weights",
-        stable_diffusion,
+        batch=2,
+        inputs="64x64 latents; random weights",
+        load=stable_diffusion,
         search_seconds=0,
     ),
 }
@@ -156,7 +187,9 @@ TUNED = {
     **from_timm(
         TRANSFORMER, swin_tiny_patch4_window7_224="Swin-T", vit_base_patch16_224="ViT-B/16"
     ),
-    "distilbert": Model("DistilBERT", TRANSFORMER, 8, "64 tokens; pretrained", distilbert),
-    "detr": Model("DETR", HYBRID, 1, "800x1056 pictures; pretrained", None),
+    "distilbert": Model(
+        "DistilBERT", TRANSFORMER, batch=8, inputs="64 tokens; pretrained", load=distilbert
+    ),
+    "detr": Model("DETR", HYBRID, batch=1, inputs="800x1056 pictures; pretrained", load=None),
 }
 MODELS = UNSEEN | TUNED
