@@ -1,21 +1,20 @@
-"""Finding out what really runs when something is called."""
+"""Finding out what really runs when something is called.
+
+Saved folders carry a copy.
+"""
 
 import operator
 import sys
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from inspect import isfunction, unwrap
 from types import BuiltinFunctionType, FrameType
-from typing import cast
 
 import torch
 
-from trtkit.measure.rows import Row
-from trtkit.measure.tensors import EIGHT_BITS, main_precision, tensors_in
-from trtkit.measure.test_inputs import Call
+from .tensors import EIGHT_BITS, main_precision, tensors_in
 
-EVIDENCE = ("backend", "precision", "ran", "engines", "cuda_graph")  # marked, if only supplied
 MAX_LISTED_OPERATORS = 6
 
 # The backend, by the end of the name of the function that runs an engine. Wrappers come first.
@@ -78,69 +77,23 @@ def what_ran(fn: Callable[..., object], *inputs: object) -> BackendInfo:
     return _read_calls(fn, inputs, calls)
 
 
-def backend_fields(
-    fn: Callable[..., object],
-    inputs: Call,
-    output: object,
-    via: Call | None,
-    supplied: Mapping[str, object],
-) -> Row:
-    """Make a row's account of what ran. Whatever was supplied and not seen is marked so.
+def is_called_by(
+    pipeline: Callable[..., object],
+    inputs: Sequence[object],
+    model: Callable[..., object],
+    info: BackendInfo,
+) -> bool:
+    """Watch a pipeline, to see that it really uses a model.
 
     Args:
-        fn: The variant.
-        inputs: Its call.
-        output: What it returned.
-        via: `(model, *its_inputs)`, where `fn` is a pipeline around that model.
-        supplied: The caller's fields for the row, which replace those that were seen.
+        pipeline: A function that is said to call `model`.
+        inputs: The pipeline's arguments.
+        model: The model.
+        info: What `what_ran` says of the model.
 
     Returns:
-        Part of a row.
+        Whether the pipeline ran an engine or, for a model with no engine, the model's own code.
     """
-    if via:
-        model = cast(Callable[..., object], via[0])
-        info = what_ran(model, *via[1:])
-        via_is_unseen = not _is_called_by(fn, inputs, model, info)
-    else:
-        info = what_ran(fn, *inputs)
-        via_is_unseen = False
-
-    fields = _seen_fields(info, inputs, output)
-    claims = [key for key in EVIDENCE if key in supplied and supplied[key] != fields[key]]
-    if fields["precision"] is None and "precision" in claims:  # nothing seen contradicts it
-        claims.remove("precision")
-    if via_is_unseen and not claims:
-        claims = ["via"]
-
-    fields |= {key: supplied[key] for key in fields if key in supplied}
-    if claims:
-        fields["ran"] = f"{fields['ran']} (SUPPLIED, not seen: {', '.join(claims)})"
-    fields["proof"] = "supplied" if claims else "seen"
-    return cast(Row, fields)
-
-
-def _seen_fields(info: BackendInfo, inputs: Call, output: object) -> dict[str, object]:
-    given = tensors_in(inputs)
-    returned = tensors_in(output)
-    device = info.device
-    if not device:
-        device = returned[0].device.type if returned else "cpu"
-    has_copies = any(tensor.device.type != device for tensor in given + returned)
-    return {
-        "backend": info.backend,
-        "precision": info.precision or main_precision(returned) or main_precision(given),
-        "scope": "with host copies" if has_copies else "on device",
-        "device": device,
-        "ran": repr(info),
-        "engines": info.engines,
-        "cuda_graph": info.cuda_graph,
-    }
-
-
-def _is_called_by(
-    pipeline: Callable[..., object], inputs: Call, model: Callable[..., object], info: BackendInfo
-) -> bool:
-    """Watch a pipeline, and say whether it runs an engine or, if the model is none, its code."""
     calls = _watch(pipeline, inputs)
     if info.engines:
         return _read_calls(pipeline, inputs, calls).engines > 0
@@ -149,7 +102,9 @@ def _is_called_by(
     return code is not None and calls[code.co_qualname] > 0
 
 
-def _read_calls(fn: Callable[..., object], inputs: Call, calls: Counter[str]) -> BackendInfo:
+def _read_calls(
+    fn: Callable[..., object], inputs: Sequence[object], calls: Counter[str]
+) -> BackendInfo:
     """Tell the backend from the functions that a call entered."""
 
     def count(ending: str) -> int:
@@ -220,7 +175,7 @@ def _steps(module: torch.fx.GraphModule) -> list[str]:
     return steps
 
 
-def _watch(fn: Callable[..., object], inputs: Call) -> Counter[str]:
+def _watch(fn: Callable[..., object], inputs: Sequence[object]) -> Counter[str]:
     """Count the functions that one call enters, by name.
 
     PyTorch's profiler would attach to the driver and slow later timings. From Python 3.12 on,

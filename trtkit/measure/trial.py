@@ -1,7 +1,6 @@
 """The one path from a callable to a row: time it, check it, score it, and see what ran."""
 
 import copy
-import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -9,17 +8,18 @@ from typing import Any, NamedTuple, cast
 
 import torch
 
-from trtkit.errors import BadInput, WrongAnswer, brief
+from trtkit.errors import BadInput, WrongAnswer
 from trtkit.measure.agreement import compare
-from trtkit.measure.cases import UNLIKE, perturb_inputs
+from trtkit.measure.backend_fields import backend_fields
+from trtkit.measure.baseline_scores import reference_scores
+from trtkit.measure.cases import perturb_inputs
 from trtkit.measure.checking import Check
-from trtkit.measure.compare import DEFAULT_TOLERANCE
-from trtkit.measure.introspect import backend_fields
-from trtkit.measure.metrics import Metric, Score, Scores, judge_scores, run_score
+from trtkit.measure.evidence import evidence
+from trtkit.measure.metrics import Score, Scores, judge_scores, run_score
 from trtkit.measure.results import Results
 from trtkit.measure.rows import Row
 from trtkit.measure.tensors import DTYPES, tensors_in
-from trtkit.measure.test_inputs import Call, Case, copied, separate_inputs
+from trtkit.measure.test_inputs import Call, Case, copied
 from trtkit.measure.timing import Timing, interleave, measure
 
 ROUNDING_RULES = ("sample", "part", "value", "winner")  # those that too few bits can break
@@ -315,56 +315,21 @@ class Trial:
         return check
 
     def _evidence(self, check: Check) -> Row:
-        """Return the fields of a row that say what was checked, and how close it came."""
-        worst, case = check.worst
-        error = _finite_or_none(worst.error)
-        checked = self._what_was_checked(check)
-        unchecked = self._reference_ignores_its_input(check)
-        if unchecked:
-            checked = "UNCHECKED: the reference ignores its input, so agreeing proves nothing"
-            if worst:
-                error = None
-        return {
-            "error": error,
-            "tolerance": _finite_or_none(worst.tolerance),
-            "broken": worst.broken,
-            "checks": len(check.findings),
-            "checked": checked,
-            "unchecked": unchecked,
-            "worst": f"{case.name} {worst.where}".strip(),
-            "worst_call": case.name,
-            "excused": check.excused,
-        }
-
-    def _what_was_checked(self, check: Check) -> str:
-        text = ", ".join(check.names) + self.caveat
-        mattered: list[str] = []
-        for case in self.cases(*check.inputs):
-            if case.effect > DEFAULT_TOLERANCE:
-                mattered += case.varied
-        values, _ = separate_inputs(self.inputs)
-        if mattered and len(values) > 1:
-            text += f"; seen to matter: {', '.join(mattered)}"
-        if all(finding.comparison.tiny for finding in check.findings):
-            text += "; an output's reference is so near 0 that agreeing proves little"
-        return text
-
-    def _reference_ignores_its_input(self, check: Check) -> bool:
-        first = check.first
-        if self.reference is None or not tensors_in(first.inputs):
-            return False
-        limit = min(check.findings[0].comparison.tolerance, UNLIKE)
-        if any(case.effect > limit for case in self.cases(*check.inputs)):
-            return False
-        alike = [case for case in self.further if _shapes(case.inputs) == _shapes(first.inputs)]
-        return all(compare(case.expected, first.expected, limit) for case in alike)
+        cases = self.cases(*check.inputs)
+        return evidence(check, cases, self.caveat, has_reference=self.reference is not None)
 
     def _score(self, check: Check) -> tuple[Scores, str | None]:
         """Score a variant. Return the scores, and why it fails the metric or else the check."""
         if not self.score:
             return {}, check.failure
         scores = run_score(self.score, check.fn, copied(check.inputs))
-        judgment = judge_scores(self.score, scores, self._baseline(self.score, check, scores))
+        lengths = _lengths(check.inputs)
+        if lengths not in self._baselines:
+            self._baselines[lengths] = reference_scores(self.score, self.reference, check, scores)
+        if not self._baselines[lengths] and not check.failure:  # the next best thing to a reference
+            self._baselines[lengths] = scores
+
+        judgment = judge_scores(self.score, scores, self._baselines[lengths])
         if check.fatal:
             return judgment.fields, check.failure
         if judgment.failure:
@@ -372,33 +337,6 @@ class Trial:
         if judgment.decides:
             check.excuse()
         return judgment.fields, check.failure
-
-    def _baseline(self, score: Score, check: Check, scores: Scores) -> Scores:
-        """Return the scores to keep up: the reference's, or else the first right variant's."""
-        lengths = _lengths(check.inputs)
-        if lengths not in self._baselines:
-            self._baselines[lengths] = self._reference_scores(score, check, scores)
-        if not self._baselines[lengths] and not check.failure:
-            self._baselines[lengths] = scores
-        return self._baselines[lengths]
-
-    def _reference_scores(self, score: Score, check: Check, scores: Scores) -> Scores:
-        if isinstance(score, Metric) and score.baseline is not None:
-            return {score.name: score.baseline}
-        if self.reference is None:
-            return {}
-        if self.reference is check.fn:
-            return scores
-        try:
-            reference, inputs = _on_the_variants_gpu(self.reference, check)
-            return run_score(score, reference, copied(inputs))
-        except Exception as error:  # the user's score may suit only the variants
-            warnings.warn(
-                f"The reference could not be scored, so the first variant that agrees with it sets "
-                f"the baseline. {brief(error)}",
-                stacklevel=2,
-            )
-            return {}
 
     def _pytorchs_error(self, case: Case, precision: str | None, tolerance: float | None) -> str:
         """Say how far PyTorch itself is in this precision, which no backend can much improve."""
@@ -463,22 +401,6 @@ def _retime(row: Row, timing: Timing) -> None:
     row["interleaved"] = True
 
 
-def _on_the_variants_gpu(
-    reference: Callable[..., object], check: Check
-) -> tuple[Callable[..., object], Call]:
-    """Move a copy of the reference, and its inputs: a whole data set would take long on a CPU."""
-    inputs = check.first.inputs
-    own_devices = [x.device for x in tensors_in(inputs)]
-    devices = [x.device for x in tensors_in(check.inputs)]
-    if not isinstance(reference, torch.nn.Module) or own_devices == devices:
-        return reference, inputs
-    device = devices[0]
-    if device.type == "cpu":
-        return reference, inputs
-    moved = tuple(x.to(device) if torch.is_tensor(x) else x for x in inputs)
-    return copy.deepcopy(reference).to(device), moved
-
-
 def _lengths(inputs: Call) -> Lengths:
     return tuple(len(x) if getattr(x, "ndim", 0) else 0 for x in inputs)
 
@@ -489,12 +411,3 @@ def _first_rows(inputs: Call, lengths: Lengths) -> Call:
         has_rows = length > 0 and getattr(x, "ndim", 0) > 0
         cut.append(x[:length] if has_rows else x)
     return tuple(cut)
-
-
-def _shapes(inputs: Call) -> list[torch.Size]:
-    return [x.shape for x in tensors_in(inputs)]
-
-
-def _finite_or_none(value: float) -> float | None:
-    """JSON has no infinity."""
-    return value if math.isfinite(value) else None
