@@ -445,7 +445,8 @@ def test_a_perfect_score_passes_and_a_scores_name_takes_no_field_of_the_row():
 
 
 def test_a_race_finds_each_functions_own_row_when_a_label_is_in_two_scopes():
-    trial = Trial(results := Results(), torch.clone, X)
+    results = Results()
+    trial = Trial(results, torch.clone, X)
     functions = {"alone": torch.positive, "with its files": lambda x: x + 0}
     for scope, fn in functions.items():
         trial.run("a", fn, repetitions=1, scope=scope)
