@@ -24,9 +24,12 @@ class Context:
         outputs: The type of each output, by name and in order.
         device: The GPU that the engine is on.
         warnings: A list to add TensorRT's warnings to.
+        fit_scratch: Whether to hold scratch memory only for the shapes that it is called with.
+            Otherwise TensorRT takes enough for the profile's largest.
 
     Attributes:
         trt: TensorRT's own `IExecutionContext`.
+        scratch: With `fit_scratch`, that memory, from the first call on.
     """
 
     def __init__(
@@ -37,8 +40,12 @@ class Context:
         outputs: Mapping[str, torch.dtype],
         device: torch.device,
         warnings: list[str],
+        fit_scratch: bool = False,
     ) -> None:
-        self.trt = kernels.new_context()
+        self.trt = kernels.new_context(user_managed=fit_scratch)
+        self.scratch: torch.Tensor | None = None
+        self._fit_scratch = fit_scratch
+        self._fitted_shapes: Hashable | None = None
         self._kernels = kernels  # owns the engine, and must outlive the context
         self._input_names = [spec.name for spec in inputs]
         self._shape_inputs = [spec.name for spec in inputs if spec.values]
@@ -67,7 +74,10 @@ class Context:
         if is_new_shape:
             take_logged("error")  # forget the errors of earlier work
 
-        self._bind_inputs(inputs)
+        if self._fit_scratch:
+            self._bind_inputs_and_scratch(inputs, shapes)
+        else:
+            self._bind_inputs(inputs)
         outputs = self._bind_outputs(inputs)
         is_capturing = torch.cuda.is_current_stream_capturing()
         self._launch(is_capturing)
@@ -93,6 +103,22 @@ class Context:
             raise _shape_error(inputs)
         if len(inputs) > 1 and not self._shapes_agree():
             raise _shape_error(inputs)
+
+    def _bind_inputs_and_scratch(self, inputs: Named, shapes: Hashable) -> None:
+        """TensorRT lays out its scratch memory for the shapes that are set, so set them once."""
+        if shapes == self._fitted_shapes:
+            for name, tensor in inputs.items():
+                self.trt.set_tensor_address(name, tensor.data_ptr())
+            return
+        self._fitted_shapes = None  # until the new shapes are accepted
+        self._bind_inputs(inputs)
+        # Zero can also mean that the size could not be worked out. The profile's is always enough.
+        size = self.trt.update_device_memory_size_for_shapes()
+        size = size or self.trt.engine.device_memory_size_v2
+        if self.scratch is None or self.scratch.numel() < size:
+            self.scratch = torch.empty(max(size, ALIGNMENT), dtype=torch.uint8, device=self._device)
+        self.trt.set_device_memory(self.scratch.data_ptr(), self.scratch.numel())
+        self._fitted_shapes = shapes
 
     def _shapes_agree(self) -> bool:
         try:

@@ -94,6 +94,7 @@ class EngineRunner:
         is_dynamic = has_dynamic_axes or self._has_shape_inputs
         # A graph would replay the shapes that the first call's values gave.
         self.cuda_graph = cuda_graph and not self._has_shape_inputs
+        self._can_fit_scratch = has_dynamic_axes and not self._has_shape_inputs
         self.serialize_kernels = kernels_may_overlap(trt, precision)
         self._kernels_per_shape = specialize and is_dynamic and kernels_may_cross_shapes(trt)
         self.kernels = self._kernel_cache(specialize=specialize and not self._kernels_per_shape)
@@ -136,7 +137,8 @@ class EngineRunner:
         """Make a new execution context, which can run at the same time as the others.
 
         Args:
-            *examples: If given, the context is for inputs of their shapes alone.
+            *examples: If given, the context is for inputs of their shapes alone, and holds only
+                the scratch memory that those need.
 
         Returns:
             A callable that takes contiguous GPU tensors of the engine's types, by position.
@@ -154,6 +156,7 @@ class EngineRunner:
             outputs=self.outputs,
             device=self.device,
             warnings=self.warnings,
+            fit_scratch=bool(examples) and self._can_fit_scratch,
         )
         if self.serialize_kernels:
             # A profiler puts a CUDA event after each layer, which keeps them in order.

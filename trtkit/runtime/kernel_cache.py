@@ -20,7 +20,7 @@ HASH_BYTES = 32  # a SHA-256
 
 
 def runtime_config(
-    trt: ModuleType, engine: "ICudaEngine", specialize: bool
+    trt: ModuleType, engine: "ICudaEngine", specialize: bool, kernels: "IRuntimeCache | None" = None
 ) -> tuple["IRuntimeConfig", "IRuntimeCache"]:
     """Make the settings for TensorRT-RTX's execution contexts.
 
@@ -28,16 +28,18 @@ def runtime_config(
         trt: The TensorRT-RTX module.
         engine: The loaded engine.
         specialize: Whether to compile kernels for each new shape, or to use general ones.
+        kernels: A cache of kernels to share, in place of a new one.
 
     Returns:
-        The settings, and the empty cache that will hold the kernels. Keep both while they are used.
+        The settings, and the cache that will hold the kernels. Keep both while they are used.
     """
     strategies = trt.DynamicShapesKernelSpecializationStrategy
     config = engine.create_runtime_config()
     # The default, LAZY, swaps kernels in the background while they are being timed.
     strategy = strategies.EAGER if specialize else strategies.NONE
     config.dynamic_shapes_kernel_specialization_strategy = strategy
-    kernels = config.create_runtime_cache()
+    if kernels is None:
+        kernels = config.create_runtime_cache()
     config.set_runtime_cache(kernels)
     return config, kernels
 
@@ -74,7 +76,9 @@ class KernelCache:
     ) -> None:
         self._trt = trt
         self._engine = engine
+        self._specialize = specialize
         self._config: IRuntimeConfig | None = None
+        self._user_managed_config: IRuntimeConfig | None = None
         self._kernels: IRuntimeCache | None = None
         if is_rtx(trt):
             self._config, self._kernels = runtime_config(trt, engine, specialize)
@@ -88,8 +92,12 @@ class KernelCache:
         self.loaded = bool(self._saved_hash)
         take_logged("error")  # kernels that TensorRT refuses are just compiled again
 
-    def new_context(self) -> "IExecutionContext":
+    def new_context(self, user_managed: bool = False) -> "IExecutionContext":
         """Make an execution context that uses these kernels.
+
+        Args:
+            user_managed: Whether the caller will give it scratch memory. If not, it takes enough
+                for the profile's largest shapes.
 
         Returns:
             TensorRT's own context.
@@ -97,7 +105,9 @@ class KernelCache:
         Raises:
             Unavailable: TensorRT could not make one, as when the GPU's memory is full.
         """
-        if self._config is None:
+        if user_managed:
+            context = self._new_user_managed_context()
+        elif self._config is None:
             context = self._engine.create_execution_context()
         else:
             context = self._engine.create_execution_context(self._config)
@@ -121,6 +131,16 @@ class KernelCache:
             unfinished.write_bytes(new_hash + kernels)
             unfinished.replace(self.path)
         self._saved_hash = new_hash
+
+    def _new_user_managed_context(self) -> "IExecutionContext | None":
+        strategy = self._trt.ExecutionContextAllocationStrategy.USER_MANAGED
+        if not is_rtx(self._trt):
+            return self._engine.create_execution_context(strategy)
+        if self._user_managed_config is None:
+            config, _ = runtime_config(self._trt, self._engine, self._specialize, self._kernels)
+            config.set_execution_context_allocation_strategy(strategy)
+            self._user_managed_config = config
+        return self._engine.create_execution_context(self._user_managed_config)
 
     def _load(self) -> None:
         if self._kernels is None:
