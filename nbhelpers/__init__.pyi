@@ -2,8 +2,8 @@ from nbhelpers.exercises.checker import check as check
 from nbhelpers.lesson.start import setup as setup
 from nbhelpers.speech.audio import load_audio as load_audio
 from trtkit.bench.benchmark import benchmark as benchmark
-from trtkit.bench.benchmark import recommend as recommend
 from trtkit.bench.bisect import find_fault as find_fault
+from trtkit.bench.recommendation import recommend as recommend
 from trtkit.errors import NbhelpersError as NbhelpersError
 from trtkit.errors import Unavailable as Unavailable
 from trtkit.export.exporters import export_onnx as export_onnx
@@ -30,9 +30,9 @@ from trtkit.prefetch import in_groups as in_groups
 from trtkit.prefetch import read_ahead as read_ahead
 from trtkit.rewrites.rules import rewrite as rewrite
 from trtkit.runtime.baselines import best_torch_compile as best_torch_compile
-from trtkit.runtime.baselines import cast as cast
 from trtkit.runtime.builder import build_engine as build_engine
 from trtkit.runtime.builder import new_network as new_network
+from trtkit.runtime.casting import cast as cast
 from trtkit.runtime.cuda_graph import CudaGraph as CudaGraph
 from trtkit.runtime.layers import layer_table as layer_table
 from trtkit.runtime.libraries import edition as edition
@@ -42,4 +42,5 @@ from trtkit.runtime.libraries import logger as logger
 from trtkit.runtime.ort_runner import OrtRunner as OrtRunner
 from trtkit.runtime.ort_runner import has_provider as has_provider
 from trtkit.runtime.plan import Plan as Plan
+from trtkit.runtime.reference import Fp32Reference as Fp32Reference
 from trtkit.runtime.trt_runner import TrtRunner as TrtRunner

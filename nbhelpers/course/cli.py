@@ -37,19 +37,20 @@ def parser() -> argparse.ArgumentParser:
 def record(args: argparse.Namespace) -> int:
     """Run `nbhelpers record`."""
     from nbhelpers.course import recording
+    from nbhelpers.course.notebook_file import results_path
 
     for notebook in args.notebooks:
         recording.record(notebook)
-        print(f"Recorded {notebook} and {recording.results_path(notebook).name}")
+        print(f"Recorded {notebook} and {results_path(notebook).name}")
     return 0
 
 
 def stale(args: argparse.Namespace) -> int:
     """Run `nbhelpers stale`."""
-    from nbhelpers.course import recording
+    from nbhelpers.course.staleness import why_stale
 
     notebooks = args.notebooks or sorted(NOTEBOOKS.glob("[0-9]*.ipynb"))
-    reasons = {notebook.name: recording.why_stale(notebook) for notebook in notebooks}
+    reasons = {notebook.name: why_stale(notebook) for notebook in notebooks}
     lines = [f"{name}: {reason}" for name, reason in reasons.items() if reason]
     print("\n".join(lines) or "No recording is stale.")
     return 0

@@ -1,4 +1,4 @@
-"""Recording a notebook's outputs and results together, and finding recordings that are stale."""
+"""Recording a notebook's outputs and its results together, on a GPU."""
 
 import os
 import shutil
@@ -7,61 +7,19 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
-from difflib import SequenceMatcher
 from pathlib import Path
-from typing import Any
 
 import nbformat
+from nbformat import NotebookNode
 
-from nbhelpers.lesson.fingerprints import NEEDS_MARKER, fingerprint
-from nbhelpers.lesson.skip_cells import recorded_runs
+from nbhelpers.course.notebook_file import code_fingerprints, read_notebook, results_path
+from nbhelpers.course.staleness import TIMING_METHOD
+from nbhelpers.lesson.fingerprints import fingerprint, need_of
 from trtkit.errors import BadInput, NbhelpersError
 from trtkit.measure.results import Results
-from trtkit.paths import atomic_write, cache_folder, existing_file
+from trtkit.paths import atomic_write, cache_folder
 
 WIDGET = "application/vnd.jupyter.widget-view+json"
-# Raise this by hand when a change to the way of timing makes recorded times unlike new ones.
-TIMING_METHOD = 1
-
-
-def results_path(notebook: Path) -> Path:
-    return notebook.resolve().parent.parent / "data" / "recorded" / f"{notebook.stem}.json"
-
-
-def code_cells(notebook: Any) -> dict[int, str]:
-    """Return each code cell's fingerprint, by the cell's number. Prose cells are counted too."""
-    cells = enumerate(notebook.cells, 1)
-    return {number: fingerprint(cell.source) for number, cell in cells if cell.cell_type == "code"}
-
-
-def why_stale(notebook: Path) -> str | None:
-    """Say how a notebook differs from its recording, or return None if it does not."""
-    cells = code_cells(_read(notebook))
-    if not results_path(notebook).exists():
-        return "never recorded"
-    results = Results.load(results_path(notebook))
-    if "fingerprints" not in results.notes:
-        return f"its recording of {results.date} does not say which cells it was made from"
-    if results.notes.get("timing_method") != TIMING_METHOD:
-        return f"the way of timing has changed since {results.date}"
-    changes = _changes(results.notes["fingerprints"], cells)
-    return f"since {results.date}, {'; '.join(changes)}" if changes else None
-
-
-def _changes(recorded: list[str], cells: dict[int, str]) -> list[str]:
-    numbers, changed, changes = list(cells), [], []
-    matcher = SequenceMatcher(None, recorded, list(cells.values()), autojunk=False)
-    for action, _, _, start, end in matcher.get_opcodes():
-        if action == "delete":
-            place = f"after cell {numbers[start - 1]}" if start else "at the start"
-            changes.append(f"code has gone {place}")
-        elif action != "equal":
-            changed += numbers[start:end]
-    if len(changed) == 1:
-        changes.insert(0, f"cell {changed[0]} has changed")
-    elif changed:
-        changes.insert(0, f"cells {', '.join(map(str, changed))} have changed")
-    return changes
 
 
 def record(notebook: Path) -> None:
@@ -69,58 +27,92 @@ def record(notebook: Path) -> None:
 
     The run goes on past a cell that fails, so that one use of the GPU shows every fault. Edits
     that are saved during the run are kept, and a cell whose code they changed gets no output.
+
+    Args:
+        notebook: The notebook's file, which gets the run's outputs.
+
+    Raises:
+        NbhelpersError: If a cell fails. The failed copy is kept in the cache.
+        BadInput: If the file is no notebook, or never calls `setup`.
     """
-    source, lenient = _read(notebook), _read(notebook)
-    lenient.metadata.setdefault("execution", {})["allow_errors"] = True
+    metadata = read_notebook(notebook).metadata
     with tempfile.TemporaryDirectory() as folder:
-        copy, saved = Path(folder, notebook.name), Path(folder, "results.json")
-        nbformat.write(lenient, copy)
-        for module in notebook.parent.glob("*.py"):  # which the notebook may import
-            shutil.copy(module, folder)
-        settings = {"SCALE": "full", "REQUIRE": "gpu", "RECORD_TO": str(saved)}
-        environment = os.environ | {f"NBHELPERS_{key}": value for key, value in settings.items()}
-        command = ["pytest", "-q", "--nbmake", "--nbmake-timeout=1800", "--overwrite", copy.name]
+        copy = _lenient_copy(notebook, Path(folder))
+        saved = Path(folder, "results.json")
         started = time.perf_counter()
-        status = subprocess.call([sys.executable, "-m", *command], cwd=folder, env=environment)
-        if (errors := _errors(_read(copy))) or status:
-            kept = cache_folder("failed", notebook.name)
-            atomic_write(kept, copy.read_bytes())
+        status = _run(copy, record_to=saved)
+        executed = read_notebook(copy)
+        errors = _errors(executed)
+        if errors or status:
+            kept = atomic_write(cache_folder("failed", notebook.name), copy.read_bytes())
             start = f"{notebook.name} failed, so its recording was left as it was. See {kept}."
             raise NbhelpersError("\n".join([start, *errors]))
         if not saved.exists():
             raise BadInput(f"{notebook.name} never calls setup(), so it has nothing to record.")
         results = Results.load(saved)
-        results.notes["run_seconds"] = round(time.perf_counter() - started)
-        executed = strip_run_details(_read(copy), source.metadata, folder)
+    results.notes["run_seconds"] = round(time.perf_counter() - started)
+    executed.metadata = metadata
+    strip_run_details(executed, folder)
     store(results, executed, notebook)
 
 
-def store(results: Results, executed: Any, notebook: Path) -> None:
-    """Replace a notebook's recording with a run, and put the run's outputs into its cells."""
-    results.notes["fingerprints"] = list(code_cells(executed).values())
+def _lenient_copy(notebook: Path, folder: Path) -> Path:
+    """Copy a notebook so that it goes on past errors, with the modules that it may import."""
+    content = read_notebook(notebook)
+    content.metadata.setdefault("execution", {})["allow_errors"] = True
+    nbformat.write(content, folder / notebook.name)
+    for module in notebook.parent.glob("*.py"):
+        shutil.copy(module, folder)
+    return folder / notebook.name
+
+
+def _run(notebook: Path, record_to: Path) -> int:
+    settings = {
+        "NBHELPERS_SCALE": "full",
+        "NBHELPERS_REQUIRE": "gpu",
+        "NBHELPERS_RECORD_TO": str(record_to),
+    }
+    flags = ["-q", "--nbmake", "--nbmake-timeout=1800", "--overwrite"]
+    command = [sys.executable, "-m", "pytest", *flags, notebook.name]
+    return subprocess.call(command, cwd=notebook.parent, env=os.environ | settings)
+
+
+def _errors(notebook: NotebookNode) -> list[str]:
+    return [
+        f"Cell {number}: {output.ename}: {output.evalue}"
+        for number, cell in enumerate(notebook.cells, 1)
+        for output in cell.get("outputs", [])
+        if output.output_type == "error"
+    ]
+
+
+def store(results: Results, executed: NotebookNode, notebook: Path) -> None:
+    """Replace a notebook's recording with a run, and put the run's outputs into its cells.
+
+    Args:
+        results: The run's rows and notes.
+        executed: The notebook as the run left it.
+        notebook: Its file, which its author may have saved since the run began.
+
+    Raises:
+        BadInput: If the file is no longer a notebook. The run is then kept in the cache.
+    """
+    results.notes["fingerprints"] = list(code_fingerprints(executed).values())
     results.notes["timing_method"] = TIMING_METHOD
-    results.notes["cells"] = gated_outputs(executed)
-    if results_path(notebook).exists():
-        # Readers keep copies of released notebooks, whose cells must still find their outputs.
-        earlier = []
-        for run in recorded_runs(Results.load(results_path(notebook))):
-            replaced = run["cells"].keys() & results.notes["fingerprints"]
-            if kept := {key: shown for key, shown in run["cells"].items() if key not in replaced}:
-                earlier.append(run | {"cells": kept})
-        results.notes["earlier_cells"] = earlier
+    results.notes["cells"] = skippable_outputs(executed)
     try:
-        current = _read(notebook)  # its author may have saved it since the run began
+        current = read_notebook(notebook)
     except BadInput as error:
-        kept_run = cache_folder("failed", notebook.name)
-        atomic_write(kept_run, nbformat.writes(executed).encode())
-        results.save(kept_run.with_suffix(".json"))
-        raise BadInput(f"{error} Nothing was replaced. The run is in {kept_run}.") from None
+        kept = cache_folder("failed", notebook.name)
+        atomic_write(kept, nbformat.writes(executed).encode())
+        results.save(kept.with_suffix(".json"))
+        raise BadInput(f"{error} Nothing was replaced. The run is in {kept}.") from None
     _copy_outputs(executed, current)
     atomic_write(notebook, f"{nbformat.writes(current)}\n".encode())
     results.save(results_path(notebook))
 
 
-def _copy_outputs(executed: nbformat.NotebookNode, current: nbformat.NotebookNode) -> None:
+def _copy_outputs(executed: NotebookNode, current: NotebookNode) -> None:
     """Give each code cell of `current` the outputs that its code gave in `executed`, or none."""
     runs = defaultdict(list)
     for cell in executed.cells:
@@ -136,53 +128,43 @@ def _copy_outputs(executed: nbformat.NotebookNode, current: nbformat.NotebookNod
         cell.metadata.pop("execution", None)
 
 
-def gated_outputs(notebook: Any) -> dict[str, list[Any]]:
-    """Return the outputs of the cells that a laptop may skip, for it to show instead."""
-    return {
-        fingerprint(cell.source): [o.get("data") or {"text/plain": o.text} for o in outputs]
-        for cell in notebook.cells
-        if NEEDS_MARKER.match(cell.source) and (outputs := cell.get("outputs"))
-    }
+def skippable_outputs(notebook: NotebookNode) -> dict[str, list[dict[str, object]]]:
+    """Return the outputs of the cells that a laptop may skip, by fingerprint, for it to show."""
+    shown = {}
+    for cell in notebook.cells:
+        if need_of(cell.source) and cell.get("outputs"):
+            bundles = [output.get("data") or {"text/plain": output.text} for output in cell.outputs]
+            shown[fingerprint(cell.source)] = bundles
+    return shown
 
 
-def _errors(notebook: Any) -> list[str]:
-    return [
-        f"Cell {number}: {output.ename}: {output.evalue}"
-        for number, cell in enumerate(notebook.cells, 1)
-        for output in cell.get("outputs", [])
-        if output.output_type == "error"
-    ]
-
-
-def strip_run_details(notebook: Any, metadata: Any, folder: str = "<notebooks>") -> Any:
-    """Drop what belongs to one run: widget state, clocks, cache paths and standard error.
+def strip_run_details(notebook: NotebookNode, folder: str = "<notebooks>") -> None:
+    """Drop what belongs to one run: widget state, clocks, paths and standard error.
 
     Warnings go to the terminal instead, for whoever is recording to read.
+
+    Args:
+        notebook: An executed notebook, which is changed in place.
+        folder: Where it ran.
     """
-    notebook.metadata = metadata
     for cell in notebook.cells:
         cell.metadata.pop("execution", None)
-        kept: list[Any] = []
-        for output in cell.get("outputs", []):
-            output.get("data", {}).pop(WIDGET, None)
-            if output.get("name") == "stderr":
-                print(output.text, file=sys.stderr)
-                continue
-            if output.get("name") == "stdout":
-                output.text = output.text.replace(str(cache_folder()), "<cache>")
-                output.text = output.text.replace(folder, "<notebooks>")
-                if kept and kept[-1].get("name") == "stdout":
-                    kept[-1].text += output.text
-                    continue
-            kept.append(output)
         if cell.cell_type == "code":
-            cell.outputs = kept
-    return notebook
+            cell.outputs = _clean_outputs(cell.outputs, folder)
 
 
-def _read(path: Path) -> Any:
-    found = existing_file(path, "notebook")
-    try:
-        return nbformat.read(found, as_version=4)
-    except (ValueError, AttributeError, nbformat.ValidationError) as error:
-        raise BadInput(f"{path} is not a notebook: {error}") from None
+def _clean_outputs(outputs: list[NotebookNode], folder: str) -> list[NotebookNode]:
+    kept: list[NotebookNode] = []
+    for output in outputs:
+        output.get("data", {}).pop(WIDGET, None)
+        if output.get("name") == "stderr":
+            print(output.text, file=sys.stderr)
+            continue
+        if output.get("name") == "stdout":
+            output.text = output.text.replace(str(cache_folder()), "<cache>")
+            output.text = output.text.replace(folder, "<notebooks>")
+            if kept and kept[-1].get("name") == "stdout":
+                kept[-1].text += output.text
+                continue
+        kept.append(output)
+    return kept

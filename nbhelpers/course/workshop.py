@@ -1,14 +1,10 @@
 """`nbhelpers fetch` and `init`: getting a room of machines ready."""
 
 import argparse
-import json
 import os
 import shlex
-import tarfile
-from contextlib import suppress
+import shutil
 from pathlib import Path
-
-from safetensors import SafetensorError, safe_open
 
 from trtkit import hub
 from trtkit.errors import Unavailable
@@ -16,24 +12,22 @@ from trtkit.paths import DOCS, NOTEBOOKS, atomic_write
 
 
 def fetch(args: argparse.Namespace) -> int:
-    """Copy every model into a folder of plain files. Exit 1 if a notebook would lack one."""
+    """Download every model of the course into `args.folder`, as plain files.
+
+    Returns:
+        The exit status: 1 if a notebook would lack a model, and otherwise 0.
+    """
     from nbhelpers.vision import mnist
 
-    missing = []
-    for name, (_, files) in hub.COURSE_MODELS.items():
-        target = args.folder / name
+    missing = set()
+    for name in hub.COURSE_MODELS:
         try:
-            for file in files:
-                if _is_whole(target / file):
-                    continue
-                source = hub.local_copy(name)
-                if source is None or not _is_whole(source / file):
-                    source = hub.download(name)
-                atomic_write(target / file, (source / file).read_bytes())
-            print(f"have     {name}")
+            _fetch_model(name, args.folder / name)
         except Unavailable as error:
-            missing.append(name)
+            missing.add(name)
             print(f"MISSING  {error}")
+        else:
+            print(f"have     {name}")
     if mnist.download(args.folder):
         print("have     MNIST")
     else:
@@ -46,31 +40,37 @@ def fetch(args: argparse.Namespace) -> int:
     return 1 if missing else 0
 
 
-def _is_whole(path: Path) -> bool:
-    """Say whether a model's file is there to its end."""
-    if path.suffix == ".safetensors":
-        with suppress(SafetensorError, OSError), safe_open(path, "numpy"):
-            return True
-    if path.suffix == ".nemo":
-        with suppress(tarfile.TarError, OSError, EOFError), tarfile.open(path) as archive:
-            return bool(archive.getmembers())
-    if path.suffix == ".json":
-        with suppress(ValueError, OSError):
-            return bool(json.loads(path.read_bytes()))
-    return path.suffix == ".txt" and path.is_file() and path.read_bytes().endswith(b"\n")
+def _fetch_model(name: str, target: Path) -> None:
+    try:
+        hub.download(name, into=target)
+    except Unavailable:  # this machine may have it already, in NBHELPERS_MODELS or the hub's cache
+        source = hub.model_folder(name)
+        shutil.copytree(source, target, copy_function=_copy_whole, dirs_exist_ok=True)
+
+
+def _copy_whole(source: str, target: str) -> None:
+    atomic_write(target, Path(source).read_bytes())
 
 
 def init(args: argparse.Namespace) -> int:
-    """Copy the notebooks, and the manual below them, with the links between them corrected."""
+    """Copy the notebooks to `args.folder`, and the manual below them. No file is ever replaced.
+
+    Returns:
+        The exit status, 0.
+    """
     lessons = sorted([*NOTEBOOKS.glob("*.ipynb"), *NOTEBOOKS.glob("*.py")])
-    pages = {Path(path.name): path for path in lessons}
-    pages |= {Path("docs", path.name): path for path in sorted(DOCS.glob("*.*"))}
-    for name, source in pages.items():
-        target, whole = args.folder / name, source.read_bytes()
-        content = whole.replace(b"](../docs/", b"](docs/").replace(b"](../notebooks/", b"](../")
+    sources = {args.folder / path.name: path for path in lessons}
+    sources |= {args.folder / "docs" / path.name: path for path in sorted(DOCS.glob("*.*"))}
+    for target, source in sources.items():
         if os.path.lexists(target):
             print(f"kept    {target}")
         else:
-            print(f"copied  {atomic_write(target, content)}")
+            atomic_write(target, _with_moved_links(source.read_bytes()))
+            print(f"copied  {target}")
     print(f"Open them with: cd {shlex.quote(str(args.folder))} && jupyter lab index.ipynb")
     return 0
+
+
+def _with_moved_links(page: bytes) -> bytes:
+    """Correct a page's links: the manual was beside the notebooks' folder, and is now inside it."""
+    return page.replace(b"](../docs/", b"](docs/").replace(b"](../notebooks/", b"](../")

@@ -1,1 +1,1 @@
-"""Notebook set-up, the cell gate, exercises and recording."""
+"""What a running notebook rests on: `setup`, skipped cells, and recorded rows."""

@@ -3,32 +3,37 @@
 import ast
 import hashlib
 import re
-from typing import Any
 
-NEEDS_MARKER = re.compile(r"\s*#\s*needs:\s*(\S+)")
+_NEEDS_MARKER = re.compile(r"\s*#\s*needs:\s*(\S+)")
+
+
+def need_of(source: str) -> str | None:
+    """Return what a cell's first line says that it needs: "gpu" for `# needs: gpu`."""
+    marker = _NEEDS_MARKER.match(source)
+    return marker[1] if marker else None
 
 
 def fingerprint(source: str) -> str:
     """Hash a cell's syntax tree, with its `# needs:` line and a semicolon that hides its value."""
-    marker = NEEDS_MARKER.match(source)
+    code: object
     try:
         tree = ast.parse(source)
     except SyntaxError:  # IPython's own syntax
-        code: Any = source.strip()
+        code = source.strip()
     else:
         code = [_ends_in_semicolon(source, tree), _plain(tree)]
-    return hashlib.sha256(ascii([marker and marker[1], code]).encode()).hexdigest()[:16]
+    return hashlib.sha256(ascii([need_of(source), code]).encode()).hexdigest()[:16]
 
 
 def _ends_in_semicolon(source: str, tree: ast.Module) -> bool:
     if not tree.body:
         return False
-    last: Any = tree.body[-1]
-    rest = source.encode().splitlines()[last.end_lineno - 1][last.end_col_offset :]
-    return rest.lstrip().startswith(b";")
+    last = tree.body[-1]
+    line = source.encode().splitlines()[(last.end_lineno or last.lineno) - 1]
+    return line[last.end_col_offset :].lstrip().startswith(b";")
 
 
-def _plain(node: Any) -> Any:
+def _plain(node: object) -> object:
     """Return a tree as nested lists. Unlike `ast.dump`, this is the same in every Python."""
     if isinstance(node, list):
         return [_plain(item) for item in node]

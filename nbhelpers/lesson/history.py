@@ -18,6 +18,8 @@ from trtkit.paths import StrPath
 
 
 class HistoryEntry(TypedDict):
+    """One cell's entry in a recording's history, as the module's docstring describes it."""
+
     cell: str
     rows: NotRequired[list[int | Row]]
 

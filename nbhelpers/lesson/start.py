@@ -10,7 +10,7 @@ from typing import TypeVar
 import torch
 from IPython import InteractiveShell, get_ipython
 
-from nbhelpers.lesson import skip_cells as gate
+from nbhelpers.lesson import skip_cells
 from nbhelpers.lesson.history import Recorder, Replay
 from trtkit.errors import BadInput, Unavailable
 from trtkit.machine import missing_tools
@@ -30,9 +30,13 @@ FULL_SCALE_GB = 70  # of free GPU memory: the full scale has run only on an 80 G
 class Lesson:
     """What a notebook can run here. As the last value of a cell, it says that in words.
 
-    `gpu` says whether engines run, and `builder` whether they build. `scale` is `"quick"` with no
-    GPU, `"full"` with 70 GB free and otherwise `"small"`, unless `NBHELPERS_SCALE` names one.
-    `results` holds the notebook's rows, and `folder` is for the files that it makes.
+    Attributes:
+        gpu: Whether engines run.
+        builder: Whether engines build.
+        scale: "quick" with no GPU, "full" with 70 GB free, and otherwise "small".
+            `NBHELPERS_SCALE` overrides it.
+        results: The notebook's rows.
+        folder: A place for the files that the notebook makes.
     """
 
     gpu: bool
@@ -47,7 +51,16 @@ class Lesson:
         return "cuda" if self.gpu else "cpu"
 
     def pick(self, *, quick: T, full: T, small: T | None = None) -> T:
-        """Return the argument that `scale` names. Where `small` is not given, `quick` stands in."""
+        """Choose a value by the lesson's scale.
+
+        Args:
+            quick: The value for a laptop.
+            full: The value for a GPU like the recorded one.
+            small: The value for any other GPU. By default it is `quick`.
+
+        Returns:
+            The argument that `scale` names.
+        """
         if self.scale == "small" and small is not None:
             return small
         return full if self.scale == "full" else quick
@@ -59,8 +72,12 @@ class Lesson:
             release_unused()
 
     def __repr__(self) -> str:
-        problem = ". Fix: ".join(missing_tools(self.gpu) or ())
-        lines = [self._what_runs(), problem, caveat(self.results)]
+        lines = [self._what_runs()]
+        problem = missing_tools(self.gpu)
+        if problem:
+            cause, fix = problem
+            lines.append(f"{cause}. Fix: {fix}")
+        lines.append(caveat(self.results))
         return "\n".join(line for line in lines if line)
 
     def _what_runs(self) -> str:
@@ -79,46 +96,73 @@ class Lesson:
 
 
 def setup(name: str = "notebook", model: str = "model") -> Lesson:
-    """Seed PyTorch, have `# needs:` cells skipped where they cannot run, and return a `Lesson`.
+    """Seed PyTorch, and have `# needs:` cells skipped where they cannot run.
 
-    With a GPU its results start empty, and rows are named `model` unless they say otherwise.
-    Without one they are those recorded for the notebook `name`: each of its cells sees the rows
-    that it saw in the recorded run, and any other cell sees them all.
+    With a GPU the lesson's results start empty. Without one they are the recorded ones: each of the
+    notebook's cells sees the rows that it saw in the recorded run, and other cells see them all.
+
+    Args:
+        name: The notebook's name, which finds its recording and names its folder.
+        model: The model that rows are said to be of, unless they name another.
+
+    Returns:
+        The `Lesson`, which says what can run here.
+
+    Raises:
+        Unavailable: If this machine lacks what `NBHELPERS_REQUIRE` names.
+        BadInput: If that variable, or `NBHELPERS_SCALE`, is misspelled.
 
     Example:
+        ```python
         lesson = setup("my_notebook", model="ResNet-50")
         batch = lesson.pick(quick=4, small=32, full=128)
+        ```
     """
-    if (need := gate.required()) and (reason := why_missing(need)):
-        raise Unavailable(f"NBHELPERS_REQUIRE={need}, but {reason}.")
+    need = skip_cells.required()
+    if need and why_missing(need):
+        raise Unavailable(f"NBHELPERS_REQUIRE={need}, but {why_missing(need)}.")
     gpu = why_missing("gpu") is None
     scale = os.environ.get("NBHELPERS_SCALE") or _default_scale(gpu)
     if scale not in SCALES:
         raise BadInput(f"NBHELPERS_SCALE is {scale!r}; it must be one of {', '.join(SCALES)}.")
     torch.manual_seed(0)
     torch.backends.cudnn.benchmark = True  # let the eager baselines try cuDNN's kernels
-    # For older copies of notebook 12: Dask gives up on a worker that takes over 15 s to restart.
-    os.environ.setdefault("DASK_DISTRIBUTED__DEPLOY__LOST_WORKER_TIMEOUT", "10m")
 
-    stored = DATA / "recorded" / f"{name}.json"
-    if gpu:
-        results = Results(model=model, echo=True)
-    else:
-        results = Results.load(stored) if stored.exists() else Results(recorded=True)
-    folder = cache_folder("notebooks", name)
-    with suppress(OSError):
-        folder.mkdir(parents=True, exist_ok=True)
-    if not os.access(folder, os.W_OK):  # a cache may be read-only
-        folder = Path(tempfile.mkdtemp(prefix=f"{name}-"))
-    gate.recorded = results
-
-    if shell := get_ipython():
-        if gate.gate not in shell.input_transformers_cleanup:
-            shell.input_transformers_cleanup.append(gate.gate)
-        html = shell.display_formatter.formatters["text/html"]
-        html.for_type(Results, lambda shown: table(shown)._repr_html_())
+    results = Results(model=model, echo=True) if gpu else _recording_of(name)
+    skip_cells.recorded = results
+    shell = get_ipython()
+    if shell:
+        _prepare_shell(shell)
         _follow_cells(shell, results)
-    return Lesson(gpu, why_missing("builder") is None, scale, results, folder)
+    return Lesson(
+        gpu=gpu,
+        builder=why_missing("builder") is None,
+        scale=scale,
+        results=results,
+        folder=_writable_folder(name),
+    )
+
+
+def _recording_of(name: str) -> Results:
+    path = DATA / "recorded" / f"{name}.json"
+    return Results.load(path) if path.exists() else Results(recorded=True)
+
+
+def _writable_folder(name: str) -> Path:
+    folder = cache_folder("notebooks", name)
+    with suppress(OSError):  # a cache may be read-only
+        folder.mkdir(parents=True, exist_ok=True)
+    if os.access(folder, os.W_OK):
+        return folder
+    return Path(tempfile.mkdtemp(prefix=f"{name}-"))
+
+
+def _prepare_shell(shell: InteractiveShell) -> None:
+    """Skip the cells that cannot run, and show `Results` as a table."""
+    if skip_cells.replace_if_unmet not in shell.input_transformers_cleanup:
+        shell.input_transformers_cleanup.append(skip_cells.replace_if_unmet)
+    html = shell.display_formatter.formatters["text/html"]
+    html.for_type(Results, lambda results: table(results)._repr_html_())
 
 
 def _follow_cells(shell: InteractiveShell, results: Results) -> None:

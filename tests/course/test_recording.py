@@ -1,15 +1,15 @@
-import hashlib
 import json
 import re
-import runpy
 
 import nbformat
 import pytest
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook, new_output
 
 from nbhelpers import NbhelpersError, Results
-from nbhelpers.course import recording
-from nbhelpers.lesson import skip_cells as gate
+from nbhelpers.course import recording, staleness
+from nbhelpers.course.notebook_file import results_path
+from nbhelpers.course.staleness import why_stale
+from nbhelpers.lesson import skip_cells
 from nbhelpers.lesson.fingerprints import fingerprint
 from trtkit.measure.tables import provenance
 from trtkit.paths import NOTEBOOKS, cache_folder
@@ -34,10 +34,10 @@ def write(tmp_path):
 
 def test_stale_names_the_cells_whose_code_has_changed(write):
     path = write(*CELLS)
-    assert recording.why_stale(path) == "never recorded"
+    assert why_stale(path) == "never recorded"
     recording.store(Results(date="May"), notebook_of(*CELLS), path)
     first, second, third = CELLS
-    assert recording.why_stale(write('x = f(\n 1, "a"\n)  # why', second, third, prose="A")) is None
+    assert why_stale(write('x = f(\n 1, "a"\n)  # why', second, third, prose="A")) is None
     for cells, reason in [
         (["x = f(2, 'a')", second, third], "cell 2 has changed"),
         (["x = g(1, 'a')", "print(x)", third], "cells 2, 3 have changed"),
@@ -45,14 +45,14 @@ def test_stale_names_the_cells_whose_code_has_changed(write):
         ([first, third], "code has gone after cell 2"),
         ([second, third], "code has gone at the start"),
     ]:
-        assert recording.why_stale(write(*cells)) == f"since May, {reason}"
+        assert why_stale(write(*cells)) == f"since May, {reason}"
 
 
 def test_a_new_way_of_timing_makes_a_recording_stale(write, monkeypatch):
     path = write(*CELLS)
     recording.store(Results(date="May"), notebook_of(*CELLS), path)
-    monkeypatch.setattr(recording, "TIMING_METHOD", recording.TIMING_METHOD + 1)
-    assert recording.why_stale(path) == "the way of timing has changed since May"
+    monkeypatch.setattr(staleness, "TIMING_METHOD", staleness.TIMING_METHOD + 1)
+    assert why_stale(path) == "the way of timing has changed since May"
 
 
 def test_different_cells_have_different_fingerprints():
@@ -69,50 +69,38 @@ def test_comments_docstrings_and_layout_leave_a_fingerprint_alone():
     )
 
 
-def test_a_readers_older_cell_still_shows_its_output(write, monkeypatch, tmp_path, capsys):
+@pytest.mark.parametrize(
+    ("code", "months"), [("new()  # why", ["June"]), ("old()", []), ("other()", [])]
+)
+def test_a_skipped_cell_shows_only_what_its_own_code_gave_in_the_last_run(
+    write, monkeypatch, tmp_path, capsys, code, months
+):
     path = write()
-    for month, code in [("May", "old()"), ("June", "new()"), ("July", "new()")]:
-        notebook = notebook_of(f"# needs: gpu\n{code}")
+    for month, recorded_code in [("May", "old()"), ("June", "new()")]:
+        notebook = notebook_of(f"# needs: gpu\n{recorded_code}")
         notebook.cells[1].outputs = [new_output("stream", name="stdout", text=f"of {month}")]
-        recording.store(Results(date=month, machine={"gpu": "A card"}), notebook, path)
-    monkeypatch.setattr(gate, "recorded", Results.load(recording.results_path(path)))
-    monkeypatch.setattr(gate, "why_missing", lambda need: "no driver")
+        recording.store(Results(date=month, machine={"gpu": "A GPU"}), notebook, path)
+    monkeypatch.setattr(skip_cells, "recorded", Results.load(results_path(path)))
+    monkeypatch.setattr(skip_cells, "why_missing", lambda need: "no driver")
     monkeypatch.setenv("NBHELPERS_SKIP_LOG", str(tmp_path / "skips"))
     monkeypatch.delenv("NBHELPERS_REQUIRE", raising=False)
-    for code, months in [("old()  # why", ["May"]), ("new()", ["July"]), ("other()", [])]:
-        exec(*gate.gate(["# needs: gpu\n", code]))
-        said = capsys.readouterr().out
-        assert re.findall(r"RECORDED output, from A card on (\w+)", said) == months
-        assert re.findall(r"'of (\w+)'", said) == months
-
-
-def test_a_recording_of_the_second_release_converts(write):
-    script = runpy.run_path(str(NOTEBOOKS.parent / "scripts/convert_recordings.py"))
-    path, notebook = write(), notebook_of("# needs: gpu\nx[1:]", "# needs: gpu\nx[:1]")
-    for cell, text in zip(notebook.cells[1:], ("tail", "head"), strict=True):
-        cell.outputs = [new_output("stream", name="stdout", text=text)]
-    nbformat.write(notebook, path)
-    shared = "7c9577d3b33afa06"  # that release's hash of both cells
-    notes = {"cells": {shared: [{"text/plain": "head"}]}, "mine": [1], "helpers": {}}
-    notes["code_sha256"] = hashlib.sha256(2 * shared.encode()).hexdigest()
-    Results(notes=notes).save(recording.results_path(path))
-    assert "does not say which cells" in recording.why_stale(path)
-    assert script["convert"](path) == "converted"
-    assert recording.why_stale(path) is None
-    notes = Results.load(recording.results_path(path)).notes
-    assert notes["cells"][fingerprint("# needs: gpu\nx[1:]")] == [{"text/plain": "tail"}]
-    assert notes["mine"] == [1]
+    exec(*skip_cells.replace_if_unmet(["# needs: gpu\n", code]))
+    said = capsys.readouterr().out
+    assert re.findall(r"RECORDED output, from A GPU on (\w+)", said) == months
+    assert re.findall(r"'of (\w+)'", said) == months
 
 
 @pytest.mark.parametrize("path", sorted(NOTEBOOKS.glob("[0-9]*.ipynb")), ids=lambda path: path.stem)
 def test_a_cell_that_has_not_changed_keeps_its_stored_output(path):
-    notebook, stored = nbformat.read(path, 4), recording.results_path(path)
+    notebook = nbformat.read(path, 4)
+    stored = results_path(path)
     gated = [fingerprint(c.source) for c in notebook.cells if c.source.startswith("# needs:")]
     assert len(set(gated)) == len(gated)  # twins would show one another's output
     notes = Results.load(stored).notes if stored.exists() else {}
     if "fingerprints" in notes:
         unchanged = {key: shown for key, shown in notes["cells"].items() if key in gated}
-        assert recording.gated_outputs(notebook) == unchanged
+        shown = recording.skippable_outputs(notebook)
+        assert {key: shown[key] for key in notes["fingerprints"] if key in shown} == unchanged
 
 
 def test_a_failed_run_names_every_fault_and_replaces_nothing(write):
@@ -125,7 +113,7 @@ def test_a_failed_run_names_every_fault_and_replaces_nothing(write):
         recording.record(path)
     assert "Traceback" in cache_folder("failed", path.name).read_text()
     assert path.read_bytes() == before
-    assert not recording.results_path(path).exists()
+    assert not results_path(path).exists()
 
 
 def run_of(*codes):
@@ -149,7 +137,7 @@ def test_edits_that_were_saved_during_a_run_are_kept(write):
         [],
         ["c()"],
     ]
-    assert recording.why_stale(path) == "since May, cells 2, 4 have changed"
+    assert why_stale(path) == "since May, cells 2, 4 have changed"
 
 
 def test_a_notebook_that_was_damaged_during_a_run_is_left_and_the_run_is_kept(write):
@@ -169,9 +157,11 @@ def test_litter_is_dropped():
         new_output("stream", name="stdout", text="b\n"),
         new_output("display_data", {recording.WIDGET: {}, "text/plain": "a button"}),
     ]
-    notebook = recording.strip_run_details(new_notebook(cells=[new_code_cell(outputs=outputs)]), {})
+    notebook = new_notebook(cells=[new_code_cell(outputs=outputs)])
+    recording.strip_run_details(notebook)
     text, widget = notebook.cells[0].outputs
-    assert (text.text, widget.data) == ("<cache>/a\nb\n", {"text/plain": "a button"})
+    assert text.text == "<cache>/a\nb\n"
+    assert widget.data == {"text/plain": "a button"}
 
 
 @pytest.mark.parametrize("path", sorted(NOTEBOOKS.glob("*.ipynb")), ids=lambda path: path.stem)

@@ -1,6 +1,6 @@
 """With no GPU, a cell sees the rows that it saw when it was recorded.
 
-conftest.py holds the course's own notebooks to that, as nbmake runs them.
+The root conftest.py holds the course's own notebooks to that, as nbmake runs them.
 """
 
 from types import SimpleNamespace

@@ -6,8 +6,7 @@ from nbclient import NotebookClient
 from nbformat.v4 import new_code_cell, new_notebook
 
 from nbhelpers import NbhelpersError, Results, setup
-from nbhelpers.lesson import skip_cells as gate
-from nbhelpers.lesson import start
+from nbhelpers.lesson import skip_cells, start
 from nbhelpers.lesson.fingerprints import fingerprint
 
 
@@ -28,17 +27,19 @@ def test_in_a_kernel_with_no_gpu(tmp_path, monkeypatch):
     NotebookClient(notebook, allow_errors=True).execute()
     nbformat.validate(notebook)
     ready, skipped, plain, typo, _, required, at_setup = (c.outputs[-1:] for c in notebook.cells)
-    assert [cell[0].data["text/plain"] for cell in (ready, plain)] == ["True", "42"]
+    assert ready[0].data["text/plain"] == "True"
+    assert plain[0].data["text/plain"] == "42"
     assert skipped[0].text.startswith("Skipped: this cell needs a GPU")
     assert "not 'gpus'" in typo[0].evalue
-    assert all("NBHELPERS_REQUIRE=gpu, but" in cell[0].evalue for cell in (required, at_setup))
+    assert "NBHELPERS_REQUIRE=gpu, but" in required[0].evalue
+    assert "NBHELPERS_REQUIRE=gpu, but" in at_setup[0].evalue
     assert (tmp_path / "skips").read_text() == "gpu\n"
 
 
 @pytest.mark.builder
 def test_a_cell_that_can_run_is_untouched():
     lines = ["# needs: builder\n", "x = 1\n"]
-    assert gate.gate(lines) == lines
+    assert skip_cells.replace_if_unmet(lines) == lines
 
 
 def test_the_first_cell_says_that_the_outputs_below_it_are_stored():
@@ -46,7 +47,7 @@ def test_the_first_cell_says_that_the_outputs_below_it_are_stored():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux is checked")
-def test_the_first_cell_names_a_missing_compiler_and_its_cure(monkeypatch):
+def test_the_first_cell_names_a_missing_compiler_and_its_fix(monkeypatch):
     monkeypatch.setenv("CC", "no-such-compiler")
     monkeypatch.setenv("CXX", "no-such-compiler")
     assert "(no-such-compiler). Fix: sudo apt install build-essential" in repr(setup())
