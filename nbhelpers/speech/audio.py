@@ -1,11 +1,15 @@
-"""Reading audio files. One FFmpeg filter graph decodes and resamples a minute at a time, since a
-Python loop over a file's own short frames would hold the GIL against other reading threads."""
+"""Reading audio files.
+
+One FFmpeg filter graph decodes and resamples a minute at a time. A Python loop over a file's own
+short frames would hold the GIL against other reading threads.
+"""
 
 import gc
 import re
 import warnings
 from collections.abc import Iterator
-from typing import Any
+from pathlib import Path
+from typing import NamedTuple, cast
 
 import av
 import numpy as np
@@ -15,61 +19,125 @@ from trtkit.errors import BadInput
 from trtkit.paths import StrPath, existing_file
 
 SAMPLE_RATE = 16_000
-MAX_SECONDS, MAX_BAD_PACKETS = 3600, 10_000
+MAX_SECONDS = 3600
+MAX_BAD_PACKETS = 10_000
+MISSING_SECONDS = 0.15  # more than a codec's own padding explains
 # FFmpeg also reads playlists, which can name other files and hosts.
 CONTAINERS = "wav,w64,flac,ogg,mp3,mov,matroska,aac,aiff,caf,au,nistsphere"
-OPTIONS = f"streams='a:0':dec_threads=1:format_opts='format_whitelist={CONTAINERS}'"
+LENGTH_FROM_BIT_RATE = ("mp3", "aac")  # for which FFmpeg may only estimate the length
+
+
+class _Header(NamedTuple):
+    seconds: float  # 0 if it states none, as a browser's recording does not
+    container: str
 
 
 def duration(path: StrPath) -> float:
-    """Return a file's length in seconds. Its samples are counted, since a header may be wrong."""
-    return sum(len(piece) for piece in _pieces(path)) / SAMPLE_RATE
+    """Return an audio file's length in seconds, from its header.
+
+    Only a file whose header need not state it, such as an MP3, is decoded.
+
+    Raises:
+        BadInput: If the file is missing, or is not audio.
+    """
+    file = existing_file(path, "audio file").resolve()
+    header = _read_header(file)
+    if header.seconds and header.container not in LENGTH_FROM_BIT_RATE:
+        return header.seconds
+    return sum(len(piece) for piece in _decode(file)) / SAMPLE_RATE
 
 
 def load_audio(path: StrPath) -> torch.Tensor:
-    """Read up to an hour of WAV, FLAC, OGG, MP3, M4A or WebM as 1-D float32, mono, at 16 kHz.
+    """Read up to an hour of WAV, FLAC, OGG, MP3, M4A or WebM.
 
-    It returns what FFmpeg decodes, and warns if that is 0.15 s less than FFmpeg expected.
+    It returns what FFmpeg decodes, and warns if that is 0.15 s less than the header states.
+
+    Args:
+        path: The file.
+
+    Returns:
+        The samples: 1-D float32, mono, at 16 kHz.
+
+    Raises:
+        BadInput: If the file is missing, unreadable, empty or too long, or holds NaN.
+
+    Example:
+        ```python
+        seconds = len(load_audio("talk.mp3")) / 16_000
+        ```
     """
-    pieces = [piece.mean(axis=1) for piece in _pieces(path)]
+    file = existing_file(path, "audio file").resolve()
+    header = _read_header(file)
+    pieces = [piece.mean(axis=1) for piece in _decode(file)]
     if not pieces or not all(np.isfinite(piece).all() for piece in pieces):
         raise BadInput(f"The audio file {path} holds no samples, or NaN or infinite ones.")
-    return torch.from_numpy(np.concatenate(pieces))
+    samples = np.concatenate(pieces)
+    seconds = len(samples) / SAMPLE_RATE
+    if seconds < header.seconds - MISSING_SECONDS:
+        warnings.warn(
+            f"{file} should last {header.seconds:.2f} s, but only {seconds:.2f} s could be "
+            "decoded. It may be damaged or cut short.",
+            stacklevel=2,
+        )
+    return torch.from_numpy(samples)
 
 
-def _pieces(path: StrPath) -> Iterator[np.ndarray]:
-    """Yield the file's sound at 16 kHz, as arrays of (samples, channels)."""
-    path = existing_file(path, "audio file").resolve()
-    name = re.sub(rb"\W", rb"\\\g<0>", bytes(path))  # escaped, as a filter's options must be
-    graph, seconds, stated, bad_packets = av.filter.Graph(), 0.0, 0.0, 0
-    graph.threads = 1
+def _read_header(path: Path) -> _Header:
+    options = {"format_whitelist": CONTAINERS}
     try:
-        graph.link_nodes(
-            graph.add("amovie", b"filename=" + name + b":" + OPTIONS.encode()),
-            graph.add("aformat", sample_fmts="flt", sample_rates=str(SAMPLE_RATE)),
-            graph.add("abuffersink"),
-        ).configure()
-        graph.set_audio_frame_size(60 * SAMPLE_RATE)
-        with av.open(path, metadata_errors="ignore") as file:
-            sound: Any = file.streams.audio[0]
-            stated = float((sound.duration or 0) * sound.time_base) or (file.duration or 0) / 1e6
-        while seconds <= MAX_SECONDS:
+        with av.open(path, metadata_errors="ignore", container_options=options) as file:
+            sound = file.streams.audio[0]
+            if sound.duration and sound.time_base:
+                return _Header(float(sound.duration * sound.time_base), file.format.name)
+            return _Header((file.duration or 0) / av.time_base, file.format.name)
+    except (av.FFmpegError, IndexError):
+        raise _unreadable(path) from None
+
+
+def _decode(path: Path) -> Iterator[np.ndarray]:
+    """Yield the file's sound at 16 kHz, as arrays of (samples, channels)."""
+    graph = av.filter.Graph()
+    samples = 0
+    bad_packets = 0
+    try:
+        _connect(graph, path)
+        while samples <= MAX_SECONDS * SAMPLE_RATE:
             try:
-                frame: Any = graph.pull()
-                seconds += frame.samples / SAMPLE_RATE
-                yield frame.to_ndarray().reshape(frame.samples, -1)
+                frame = cast(av.AudioFrame, graph.pull())
             except av.InvalidDataError:
-                if (bad_packets := bad_packets + 1) > MAX_BAD_PACKETS:
+                bad_packets += 1
+                if bad_packets > MAX_BAD_PACKETS:
                     raise
+                continue
+            samples += frame.samples
+            yield frame.to_ndarray().reshape(frame.samples, -1)
         raise BadInput(f"{path} is longer than the limit of {MAX_SECONDS} s. Split it.")
     except av.EOFError:
-        if seconds < stated - 0.15:
-            found = f"{path} should last {stated:.2f} s, but only {seconds:.2f} s could be decoded"
-            warnings.warn(f"{found}. It may be damaged or cut short.", stacklevel=3)
+        return
     except av.FFmpegError:
-        raise BadInput(f"{path} is not a readable audio file. Save it again as WAV.") from None
+        raise _unreadable(path) from None
     finally:
-        # Each filter refers back to the graph, so the file would stay open until a collection.
-        for held in gc.get_referents(graph):
-            if isinstance(held, dict):
-                held.clear()
+        _close(graph)
+
+
+def _connect(graph: av.filter.Graph, path: Path) -> None:
+    name = re.sub(rb"\W", rb"\\\g<0>", bytes(path))  # escaped, as a filter's options must be
+    options = f"streams='a:0':dec_threads=1:format_opts='format_whitelist={CONTAINERS}'"
+    graph.threads = 1
+    graph.link_nodes(
+        graph.add("amovie", b"filename=" + name + b":" + options.encode()),
+        graph.add("aformat", sample_fmts="flt", sample_rates=str(SAMPLE_RATE)),
+        graph.add("abuffersink"),
+    ).configure()
+    graph.set_audio_frame_size(60 * SAMPLE_RATE)
+
+
+def _close(graph: av.filter.Graph) -> None:
+    """Each filter refers back to its graph, so the file would stay open until a collection."""
+    for held in gc.get_referents(graph):
+        if isinstance(held, dict):
+            held.clear()
+
+
+def _unreadable(path: Path) -> BadInput:
+    return BadInput(f"{path} is not a readable audio file. Save it again as WAV.")

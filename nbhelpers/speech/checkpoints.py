@@ -6,8 +6,9 @@ import os
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
-from typing import Any
+from types import ModuleType
 
+from nbhelpers.speech.aliases import NemoModel
 from nbhelpers.speech.ctc import join_apostrophes
 from trtkit import hub
 from trtkit.errors import BadInput, Unavailable, brief
@@ -18,7 +19,7 @@ from trtkit.progress import quietly
 
 
 @cache
-def import_nemo() -> Any:
+def import_nemo() -> ModuleType:
     """Return `nemo.collections.asr`, with its start-up notices hidden. It takes up to a minute."""
     try:
         with quietly():
@@ -31,35 +32,59 @@ def import_nemo() -> Any:
     return asr
 
 
-def load_citrinet(source: StrPath = CITRINET, device: str = "cpu") -> Any:
-    """Return NeMo's model on `device`, from a `.nemo` file or a Hugging Face or NGC name."""
-    models = import_nemo().models
+def load_citrinet(source: StrPath = CITRINET, device: str = "cpu") -> NemoModel:
+    """Load a CitriNet through NeMo, for inference.
+
+    Args:
+        source: A `.nemo` file, or a model's name on Hugging Face or NGC.
+        device: Where to put it.
+
+    Returns:
+        NeMo's model.
+
+    Raises:
+        Unavailable: If NeMo is not installed, or the model cannot be downloaded.
+        BadInput: If NeMo cannot load the file.
+
+    Example:
+        ```python
+        nemo = load_citrinet("stt_en_citrinet_256", device="cuda")
+        ```
+    """
+    import_nemo()  # its absence is the first thing to report
     if source in hub.COURSE_MODELS:
         source = next(hub.model_folder(str(source)).glob("*.nemo"))
     if isinstance(source, os.PathLike) or source.endswith(".nemo") or Path(source).is_file():
-        path, tokenizer = existing_file(source, "checkpoint"), hub.local_copy(hub.WORDPIECE)
-        whole = str(path.absolute())
-        try:
-            # NeMo asks for "bert-base-cased", and a folder of that name is tried before the hub.
-            with quietly(), contextlib.chdir(tokenizer.parent if tokenizer else "."):
-                model = models.ASRModel.restore_from(whole, map_location=device)
-        except Exception as error:  # tar, YAML, Hydra and state-dict errors
-            if not tokenizer and _uses_wordpiece(whole):  # NeMo's own error hides that cause
-                raise Unavailable(
-                    f"{path} uses WordPiece, for which NeMo downloads {hub.WORDPIECE}. Offline, "
-                    "run nbhelpers fetch again, and set NBHELPERS_MODELS to its folder."
-                ) from error
-            raise BadInput(f"NeMo cannot load {path}. {brief(error)}") from error
+        model = _from_file(existing_file(source, "checkpoint").absolute(), device)
     else:
-        try:
-            with quietly(), contextlib.redirect_stdout(io.StringIO()):
-                model = models.ASRModel.from_pretrained(source, map_location=device)
-        except Exception as error:
-            raise Unavailable(
-                f"{source} could not be downloaded. To use a local copy, give the path of its "
-                f".nemo file instead of the name. ({brief(error, 120)})"
-            ) from error
+        model = _from_name(source, device)
     return model.to(device).eval().requires_grad_(False)
+
+
+def _from_file(path: Path, device: str) -> NemoModel:
+    tokenizer = hub.local_copy(hub.WORDPIECE)
+    try:
+        # NeMo asks for "bert-base-cased", and a folder of that name is tried before the hub.
+        with quietly(), contextlib.chdir(tokenizer.parent if tokenizer else "."):
+            return import_nemo().models.ASRModel.restore_from(str(path), map_location=device)
+    except Exception as error:  # tar, YAML, Hydra and state-dict errors
+        if not tokenizer and _uses_wordpiece(str(path)):  # NeMo's own error hides that cause
+            raise Unavailable(
+                f"{path} uses WordPiece, for which NeMo downloads {hub.WORDPIECE}. Offline, "
+                "run nbhelpers fetch again, and set NBHELPERS_MODELS to its folder."
+            ) from error
+        raise BadInput(f"NeMo cannot load {path}. {brief(error)}") from error
+
+
+def _from_name(name: str, device: str) -> NemoModel:
+    try:
+        with quietly(), contextlib.redirect_stdout(io.StringIO()):
+            return import_nemo().models.ASRModel.from_pretrained(name, map_location=device)
+    except Exception as error:  # NGC's and Hugging Face's errors share no base class
+        raise Unavailable(
+            f"{name} could not be downloaded. To use a local copy, give the path of its "
+            f".nemo file instead of the name. ({brief(error, 120)})"
+        ) from error
 
 
 def _uses_wordpiece(path: str) -> bool:
@@ -69,10 +94,23 @@ def _uses_wordpiece(path: str) -> bool:
     return False
 
 
-def nemo_transcribe(model: Any, audio: StrPath | Sequence[StrPath], batch_size: int) -> list[str]:
-    """Return the texts that NeMo's `model` gives for `audio`: a list of files, or a manifest.
+def nemo_transcribe(
+    model: NemoModel, audio: StrPath | Sequence[StrPath], batch_size: int
+) -> list[str]:
+    """Transcribe with NeMo's own pipeline, which is the reference for `transcribe`.
 
-    A word that NeMo leaves split at its apostrophe is joined, as `transcribe` joins it.
+    Args:
+        model: NeMo's model.
+        audio: A list of audio files, or a manifest.
+        batch_size: The most clips in one call of the model.
+
+    Returns:
+        Each clip's text. A word that NeMo leaves split at its apostrophe is joined.
+
+    Example:
+        ```python
+        nemo_transcribe(nemo, ["first.wav", "second.wav"], batch_size=2)
+        ```
     """
     given = str(audio) if isinstance(audio, str | os.PathLike) else [str(path) for path in audio]
     with quietly():

@@ -1,12 +1,12 @@
 """CitriNet for inference: NeMo's weights in a module that exports."""
 
 import copy
-from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
+from nbhelpers.speech.aliases import Layer, NemoModel
 from trtkit.errors import BadInput
 
 
@@ -30,7 +30,7 @@ def log_probabilities(scores: torch.Tensor) -> torch.Tensor:
 class Block(nn.Module):
     """Separable convolutions, squeeze-and-excitation and a shortcut, with batch norm folded in."""
 
-    def __init__(self, block: Any) -> None:
+    def __init__(self, block: Layer) -> None:
         super().__init__()
         convolutions = [layer.conv for layer in block.mconv if hasattr(layer, "conv")]
         norms = [layer for layer in block.mconv if isinstance(layer, nn.BatchNorm1d)]
@@ -45,9 +45,11 @@ class Block(nn.Module):
     def forward(
         self, x: torch.Tensor, mask_in: torch.Tensor, mask: torch.Tensor, weights: torch.Tensor
     ) -> torch.Tensor:
-        y = x
+        y = x  # [B, C, T]
         for index, (across, mix) in enumerate(zip(self.depthwise, self.pointwise, strict=True)):
-            y = mix(across(y.relu() * mask_in[:, None] if index else y))
+            if index > 0:  # the block's input has had both already
+                y = y.relu() * mask_in[:, None]
+            y = mix(across(y))
         gate = self.excite((y * weights[:, None]).sum(-1)).sigmoid()
         y = y * gate[..., None]
         if self.shortcut is not None:
@@ -56,21 +58,39 @@ class Block(nn.Module):
 
 
 class Citrinet(nn.Module):
-    """A copy of the NeMo CitriNet `model` in plain layers, which exports with any lengths."""
+    """A copy of a NeMo CitriNet in plain layers, which exports with any lengths.
 
-    def __init__(self, model: Any) -> None:
+    Args:
+        model: NeMo's model, in evaluation mode.
+
+    Raises:
+        BadInput: If it uses an option of NeMo's that this copy would not reproduce.
+
+    Example:
+        ```python
+        scores, frames = Citrinet(load_citrinet())(features, lengths)
+        ```
+    """
+
+    def __init__(self, model: NemoModel) -> None:
         super().__init__()
         _require_citrinet(model)
-        self.blocks: Any = nn.ModuleList(Block(block) for block in model.encoder.encoder)
+        self.blocks: Layer = nn.ModuleList(Block(block) for block in model.encoder.encoder)
         self.decoder = copy.deepcopy(model.decoder.decoder_layers[0])
         self.eval().requires_grad_(False)
 
     def forward(
         self, features: torch.Tensor, lengths: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Return log-probabilities (batch, frames / 8, tokens), and each clip's length in those.
+        """Score each token at every eighth frame.
 
-        `features` is (batch, 80, frames). Scores past a clip's length mean nothing.
+        Args:
+            features: (batch, 80, frames).
+            lengths: Each clip's frames.
+
+        Returns:
+            Log-probabilities, (batch, frames / 8, tokens), and each clip's length in those.
+            Scores past a clip's length mean nothing.
         """
         mask = frame_mask(lengths, features)
         weights = mean_weights(mask, lengths)
@@ -85,7 +105,7 @@ class Citrinet(nn.Module):
         return log_probabilities(self.decoder(x).transpose(1, 2)), lengths
 
 
-def _require_citrinet(model: Any) -> None:
+def _require_citrinet(model: NemoModel) -> None:
     """Refuse every NeMo option that `Block` does not reproduce."""
     kinds = [type(getattr(model, part, None)).__name__ for part in ("encoder", "decoder")]
     if kinds != ["ConvASREncoder", "ConvASRDecoder"]:

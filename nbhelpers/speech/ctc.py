@@ -21,13 +21,26 @@ SPLIT_APOSTROPHE = re.compile(
 
 
 def greedy_decode(scores: torch.Tensor, lengths: torch.Tensor, blank: int) -> list[list[int]]:
-    """Take each frame's best token up to each length, merge repeats, then drop blanks."""
+    """Take each frame's best token, merge repeats, and then drop blanks.
+
+    Args:
+        scores: (batch, frames, tokens).
+        lengths: Each clip's frames. The rest are padding.
+        blank: The blank's token.
+
+    Returns:
+        Each clip's tokens.
+
+    Raises:
+        WrongAnswer: If a clip's scores hold NaN or infinity.
+    """
     top, best = scores.max(dim=-1)
     decoded = []
     for peaks, tokens, length in zip(top.cpu(), best.cpu(), lengths.tolist(), strict=True):
         if not peaks[:length].isfinite().all():
             raise WrongAnswer("The model's scores hold NaN or infinity; FP16 may have overflowed.")
-        decoded.append([t for t in tokens[:length].unique_consecutive().tolist() if t != blank])
+        merged = tokens[:length].unique_consecutive().tolist()
+        decoded.append([token for token in merged if token != blank])
     return decoded
 
 
@@ -43,17 +56,26 @@ def normalize(text: str) -> str:
     """Lower the case and drop punctuation, keeping apostrophes inside words."""
     text = unicodedata.normalize("NFKC", text).casefold().replace("\u2019", "'")
     text = join_apostrophes(text)
-    kept = (c if c == "'" or unicodedata.category(c)[0] in "LMN" else " " for c in text)
-    return " ".join(word.strip("'") for word in "".join(kept).split() if word.strip("'"))
+    spaced = "".join(character if _is_in_words(character) else " " for character in text)
+    words = [word.strip("'") for word in spaced.split()]
+    return " ".join(word for word in words if word)
+
+
+def _is_in_words(character: str) -> bool:
+    is_letter_mark_or_number = unicodedata.category(character)[0] in "LMN"
+    return is_letter_mark_or_number or character == "'"
 
 
 @dataclass(frozen=True, repr=False)
 class WordErrors:
+    """The `errors` in a transcript, and the `words` of its reference."""
+
     errors: int
     words: int
 
     @property
     def percent(self) -> float:
+        """The word error rate."""
         return 100 * self.errors / self.words
 
     def __repr__(self) -> str:
@@ -61,9 +83,23 @@ class WordErrors:
 
 
 def word_error_rate(references: Sequence[str | None], heard: Sequence[str]) -> WordErrors:
-    """Count the words of `references` that `heard` changes or drops, and those that it adds.
+    """Count the words that transcripts change, drop or add. Case and punctuation do not count.
 
-    Case and punctuation do not count. The result has `errors`, `words` and `percent`.
+    Args:
+        references: What was said in each clip.
+        heard: Each clip's transcript.
+
+    Returns:
+        The `errors`, `words` and `percent` of all the clips together.
+
+    Raises:
+        BadInput: If the lists differ in length, a reference is None, or none has a word.
+        Unavailable: If jiwer is not installed.
+
+    Example:
+        ```python
+        word_error_rate(["The cat sat."], ["the hat sat"]).errors  # 1
+        ```
     """
     try:
         import jiwer

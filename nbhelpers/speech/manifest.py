@@ -2,13 +2,12 @@
 
 import json
 import warnings
-from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from nbhelpers.speech.audio import duration
 from trtkit.errors import BadInput
-from trtkit.paths import DATA, StrPath, atomic_write, existing_file
+from trtkit.paths import DATA, StrPath, existing_file
 
 SHIPPED_MANIFEST = DATA / "speech" / "manifest.jsonl"
 """The path of a manifest of five clips of read English, which come with the course."""
@@ -18,7 +17,18 @@ ROUNDING_SECONDS = 0.5  # how far a stated duration may be from the true one
 
 @dataclass(frozen=True, slots=True)
 class Utterance:
-    """An audio file's `path`, its length in `seconds`, and the `text` said in it, if known."""
+    """One audio file.
+
+    Attributes:
+        path: The file.
+        seconds: Its length.
+        text: What is said in it, if that is known.
+
+    Example:
+        ```python
+        clip = Utterance.from_file("talk.wav")
+        ```
+    """
 
     path: Path
     seconds: float
@@ -26,43 +36,60 @@ class Utterance:
 
     @classmethod
     def from_file(cls, path: StrPath, text: str | None = None) -> "Utterance":
-        """Return the utterance in the audio file `path`, whose length is read from the file."""
+        """Describe an audio file, whose header gives its length.
+
+        Args:
+            path: The file.
+            text: What is said in it.
+
+        Returns:
+            The utterance.
+
+        Raises:
+            BadInput: If the file is missing, or is not audio.
+        """
         return cls(Path(path).expanduser(), duration(path), text)
 
 
 def read_manifest(path: StrPath) -> list[Utterance]:
-    """Return the utterances of a manifest, a file of up to 500 MB with a JSON object on each line.
+    """Read a manifest: a UTF-8 file of up to 500 MB, with a JSON object on each line.
 
-    Each has an "audio_filepath", absolute or from the manifest's folder, and may have a "text".
+    Args:
+        path: The manifest. Each line has an "audio_filepath", absolute or from the manifest's
+            folder, and may have a "text".
+
+    Returns:
+        Its utterances, in order.
+
+    Raises:
+        BadInput: If it is too large, empty or not UTF-8, or if a line is wrong, which it names.
+
+    Example:
+        ```python
+        clips = read_manifest(SHIPPED_MANIFEST)
+        print(clips[0].seconds, clips[0].text)
+        ```
     """
     path = existing_file(path, "manifest")
     if path.stat().st_size > MAX_BYTES:
         raise BadInput(f"{path} is over {MAX_BYTES // 10**6} MB, the limit. Split it first.")
-    raw = path.read_bytes()
     try:
-        text = raw.decode(json.detect_encoding(raw))
+        text = path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
-        number = raw.count(b"\n", 0, error.start) + 1
-        raise BadInput(f"{path}, line {number}: not UTF-8. Save the file as UTF-8.") from None
+        raise BadInput(f"{path} is not UTF-8, at byte {error.start}. Save it as UTF-8.") from None
+
+    folder = path.resolve().parent
     utterances = []
-    for number, line in enumerate(text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), 1):
-        if line := line.strip().lstrip("\ufeff"):
-            try:
-                utterances.append(_parse(line, path.resolve().parent))
-            except BadInput as error:
-                raise BadInput(f"{path}, line {number}: {error}") from None
+    for number, line in enumerate(text.split("\n"), 1):
+        if not line.strip():
+            continue
+        try:
+            utterances.append(_parse(line, folder))
+        except BadInput as error:
+            raise BadInput(f"{path}, line {number}: {error}") from None
     if not utterances:
         raise BadInput(f"The manifest {path} lists no audio.")
     return utterances
-
-
-def write_manifest(utterances: Iterable[Utterance], path: StrPath) -> Path:
-    """Write a manifest in the plain form that NeMo's own reader takes."""
-    entries = (
-        {"audio_filepath": str(u.path.resolve()), "duration": u.seconds, "text": u.text or ""}
-        for u in utterances
-    )
-    return atomic_write(path, "".join(f"{json.dumps(entry)}\n" for entry in entries).encode())
 
 
 def _parse(line: str, folder: Path) -> Utterance:
@@ -74,18 +101,25 @@ def _parse(line: str, folder: Path) -> Utterance:
         raise BadInput('each line must be a JSON object with an "audio_filepath".')
     if not isinstance(entry.get("text"), str | None):
         raise BadInput(f'"text" must be a string, not {entry["text"]!r}.')
-    audio = folder / Path(entry["audio_filepath"]).expanduser()
-    if not audio.exists():  # a relative path written on Windows
-        audio = folder / entry["audio_filepath"].replace("\\", "/")
-    utterance = Utterance.from_file(audio, entry.get("text"))
+    utterance = Utterance.from_file(_audio_path(entry["audio_filepath"], folder), entry.get("text"))
+
     stated = entry.get("duration")
     differs = isinstance(stated, int | float) and abs(stated - utterance.seconds) > ROUNDING_SECONDS
-    if entry.get("offset") or ("offset" in entry and differs):
+    starts_late = bool(entry.get("offset"))
+    ends_early = "offset" in entry and differs
+    if starts_late or ends_early:
         raise BadInput('"offset" picks a part of a file, which is not supported. Cut the clip out.')
     if differs:
         warnings.warn(
-            f"{audio} lasts {utterance.seconds:.2f} s, but the manifest says {stated:g} s. "
-            "If the file was cut or replaced, its text no longer matches it.",
+            f"{utterance.path} lasts {utterance.seconds:.2f} s, but the manifest says "
+            f"{stated:g} s. If the file was cut or replaced, its text no longer matches it.",
             stacklevel=3,
         )
     return utterance
+
+
+def _audio_path(name: str, folder: Path) -> Path:
+    path = folder / Path(name).expanduser()
+    if path.exists():
+        return path
+    return folder / name.replace("\\", "/")  # a relative path written on Windows

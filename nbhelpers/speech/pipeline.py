@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 
+from nbhelpers.speech.aliases import CtcNetwork, NemoModel, Tokenizer
 from nbhelpers.speech.audio import load_audio
 from nbhelpers.speech.ctc import greedy_decode, join_apostrophes
 from nbhelpers.speech.manifest import Utterance
@@ -18,21 +18,43 @@ MIN_SECONDS = 0.05  # features are normalised over time, which takes a few frame
 
 
 def pad_batch(clips: Sequence[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return the 1-D `clips` as one zero-padded (batch, samples) tensor, and their lengths."""
+    """Pad clips with zeros to one length.
+
+    Args:
+        clips: 1-D tensors.
+
+    Returns:
+        One (batch, samples) tensor, and each clip's own length.
+
+    Example:
+        ```python
+        audio, lengths = pad_batch([load_audio(clip.path) for clip in clips])
+        ```
+    """
     audio = torch.nn.utils.rnn.pad_sequence(list(clips), batch_first=True)
     return audio, torch.tensor([len(clip) for clip in clips])
 
 
 @dataclass
 class CitrinetRecognizer:
-    """For `transcribe`: a NeMo `model`'s features and tokenizer around `network`.
+    """For `transcribe`: NeMo's features and tokenizer, around any form of its network.
 
-    `network` is called as a `Citrinet` is, in `dtype`. So that an engine meets few shapes, frames
-    are padded to the smallest of `buckets` that holds them, and rows to `batch` if that is given.
+    Attributes:
+        model: NeMo's model.
+        network: What runs in its place, such as a `Citrinet` or an engine.
+        buckets: Frames are padded to the smallest of these that holds them, so that an engine
+            meets few shapes.
+        batch: If given, a short batch is padded to this many rows.
+        dtype: The type that `network` takes.
+
+    Example:
+        ```python
+        recognizer = CitrinetRecognizer(nemo, engine, buckets=[1488], batch=32)
+        ```
     """
 
-    model: Any
-    network: Callable[..., Any]
+    model: NemoModel
+    network: CtcNetwork
     buckets: Sequence[int] = (512, 1024, 1536, 3072)
     batch: int | None = None
     dtype: torch.dtype = torch.float32
@@ -42,13 +64,27 @@ class CitrinetRecognizer:
         """The length of the longest clip that fits the largest bucket."""
         return float((max(self.buckets) - 1) * self.model.cfg.preprocessor.window_stride)
 
-    def features(self, audio: torch.Tensor, lengths: torch.Tensor) -> tuple[Any, Any]:
-        """Turn the result of `pad_batch` into `network`'s inputs: padded features, and lengths."""
+    def features(
+        self, audio: torch.Tensor, lengths: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Turn the result of `pad_batch` into `network`'s inputs.
+
+        Args:
+            audio: (batch, samples).
+            lengths: Each clip's length, in samples.
+
+        Returns:
+            The padded features, (batch, 80, frames), and their lengths.
+
+        Raises:
+            BadInput: If a clip is longer than the largest bucket.
+        """
         device = self.model.device
         features, lengths = self.model.preprocessor(
             input_signal=audio.to(device), length=lengths.to(device)
         )
-        longest, largest = int(lengths.max()), max(self.buckets)
+        longest = int(lengths.max())
+        largest = max(self.buckets)
         if longest > largest:
             raise BadInput(f"A clip has {longest} frames; the largest bucket is {largest}.")
         frames = min(size for size in self.buckets if size >= longest)
@@ -58,21 +94,31 @@ class CitrinetRecognizer:
 
     def __call__(self, audio: torch.Tensor, lengths: torch.Tensor) -> list[str]:
         scores, lengths = self.network(*self.features(audio, lengths))
-        count, blank = len(audio), scores.shape[-1] - 1
-        decoded = greedy_decode(scores[:count], lengths[:count], blank)
+        count = len(audio)  # any further rows are padding
+        decoded = greedy_decode(scores[:count], lengths[:count], blank=scores.shape[-1] - 1)
         to_text = self.model.decoding.decode_tokens_to_str_with_strip_punctuation
         return [join_apostrophes(to_text(tokens)) for tokens in decoded]
 
 
 @dataclass
 class Wav2Vec2Recognizer:
-    """For `transcribe`: wav2vec 2.0's `tokenizer` around a `network` from one clip to scores.
+    """For `transcribe`: wav2vec 2.0's tokenizer, around any form of its network.
 
     Padding would change the words of the base model as it comes, so clips go singly.
+
+    Attributes:
+        tokenizer: From `load_wav2vec2`.
+        network: Turns one clip, (1, samples), into scores, (1, frames, tokens).
+        max_seconds: The longest clip to take.
+
+    Example:
+        ```python
+        recognizer = Wav2Vec2Recognizer(tokenizer, lambda audio: model(audio).logits)
+        ```
     """
 
-    tokenizer: Any
-    network: Callable[..., Any]
+    tokenizer: Tokenizer
+    network: Callable[[torch.Tensor], torch.Tensor]
     max_seconds: float = 30.5  # an encoder may pad a clip of 30 s to a whole frame
 
     def __call__(self, audio: torch.Tensor, lengths: torch.Tensor) -> list[str]:
@@ -91,12 +137,25 @@ def transcribe(
     utterances: Sequence[Utterance],
     batch_size: int = 32,
 ) -> list[str]:
-    """Return `recognizer`'s text for each utterance, in order. Similar lengths share a batch.
+    """Transcribe audio files. Similar lengths share a batch, and one batch is read ahead.
+
+    Args:
+        recognizer: The model.
+        utterances: The files.
+        batch_size: The most clips in one call of the model.
+
+    Returns:
+        Each utterance's text, in order.
+
+    Raises:
+        BadInput: If a clip is unreadable, or too short or too long for the recognizer.
+        WrongAnswer: If the model's scores hold NaN or infinity.
 
     Example:
-
+        ```python
         nemo = load_citrinet()
         transcribe(CitrinetRecognizer(nemo, Citrinet(nemo)), [Utterance.from_file("talk.wav")])
+        ```
     """
     for utterance in utterances:
         if not MIN_SECONDS <= utterance.seconds <= recognizer.max_seconds:

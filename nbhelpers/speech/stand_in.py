@@ -8,13 +8,14 @@ import hashlib
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 
-from nbhelpers.speech.audio import SAMPLE_RATE, load_audio
-from nbhelpers.speech.checkpoints import import_nemo
+from nbhelpers.speech.aliases import NemoModel
+from nbhelpers.speech.architecture import SIZES, new_citrinet
+from nbhelpers.speech.audio import load_audio
 from nbhelpers.speech.ctc import greedy_decode, normalize
 from nbhelpers.speech.manifest import Utterance
 from nbhelpers.speech.pipeline import pad_batch
@@ -30,14 +31,11 @@ BATCH = 5
 MARGIN = 4.0
 STEPS_BETWEEN_CHECKS = 10
 MAX_CYCLES = 3
-# Width, repeats in a block, tokens, and the kernel size of each block in the three groups.
-SIZES: dict[str, tuple[int, int, int, list[Sequence[int]]]] = {
-    "small": (64, 2, 128, [[11], [13], [25, 27]]),
-    "full": (256, 5, 1024, [range(11, 22, 2), range(13, 26, 2), range(25, 40, 2)]),
-}
 
 
 class Batch(NamedTuple):
+    """Clips to train on together, and the tokens that they should spell."""
+
     features: torch.Tensor  # (clips, 80, frames)
     frames: torch.Tensor
     tokens: torch.Tensor  # (clips, the most tokens), on the CPU
@@ -57,6 +55,11 @@ def fit_citrinet(utterances: Sequence[Utterance], size: str = "small", device: s
 
     Raises:
         NbhelpersError: If the model never becomes sure of every word. Nothing is cached then.
+
+    Example:
+        ```python
+        nemo = load_citrinet(fit_citrinet(read_manifest(SHIPPED_MANIFEST)))
+        ```
     """
     texts = [normalize(utterance.text or "") for utterance in utterances]
     if size not in SIZES or not 1 <= len(texts) <= MAX_UTTERANCES or not all(texts):
@@ -77,73 +80,7 @@ def fit_citrinet(utterances: Sequence[Utterance], size: str = "small", device: s
     return path
 
 
-def new_citrinet(
-    texts: Sequence[str],
-    folder: Path,
-    width: int,
-    repeat: int,
-    tokens: int,
-    groups: Sequence[Sequence[int]],
-) -> Any:
-    """Return an untrained NeMo CitriNet, with a tokenizer for `texts` that is kept in `folder`."""
-    asr = import_nemo()
-    from omegaconf import OmegaConf
-
-    def block(filters: int, kernel: int, repeat: int = 1, stride: int = 1) -> dict[str, Any]:
-        sizes = {"filters": filters, "repeat": repeat, "kernel": [kernel], "stride": [stride]}
-        fixed = {"dilation": [1], "dropout": 0.0, "separable": True, "stride_last": True}
-        residual = {"residual": repeat > 1, "residual_mode": "stride_add"}
-        return {**sizes, **fixed, **residual, "se": True}
-
-    def module(name: str, **settings: Any) -> dict[str, Any]:
-        return {"_target_": f"nemo.collections.asr.modules.{name}", **settings}
-
-    body = [block(width, k, repeat, 2 if k == group[0] else 1) for group in groups for k in group]
-    last = width * 5 // 2
-    blocks = [block(width, 5), *body, block(last, 41)]
-    _write_tokenizer(texts, folder, tokens)
-    config = {
-        "sample_rate": SAMPLE_RATE,
-        "tokenizer": {"dir": str(folder), "type": "bpe"},
-        "validation_ds": {"manifest_filepath": None, "shuffle": False},  # transcribe reads it
-        "preprocessor": module(
-            "AudioToMelSpectrogramPreprocessor",
-            sample_rate=SAMPLE_RATE,
-            window_size=0.025,
-            window_stride=0.01,
-            features=80,
-        ),
-        "encoder": module("ConvASREncoder", feat_in=80, activation="relu", jasper=blocks),
-        "decoder": module("ConvASRDecoder", feat_in=last, num_classes=-1, vocabulary=[]),
-    }
-    return asr.models.EncDecCTCModelBPE(OmegaConf.create(config))
-
-
-def _write_tokenizer(texts: Sequence[str], folder: Path, tokens: int) -> None:
-    """Learn word pieces; where the texts have too few, unused ones make up the number."""
-    import sentencepiece
-
-    def train(unused: int) -> list[str]:
-        sentencepiece.SentencePieceTrainer.train(
-            sentence_iterator=iter(texts),
-            model_prefix=folder / "tokenizer",
-            model_type="bpe",
-            vocab_size=tokens,
-            hard_vocab_limit=False,
-            character_coverage=1.0,
-            user_defined_symbols=[f"<unused{number}>" for number in range(unused)],
-            bos_id=-1,
-            eos_id=-1,
-            minloglevel=2,
-        )
-        lines = (folder / "tokenizer.vocab").read_text(encoding="utf-8").splitlines()
-        return [line.partition("\t")[0] for line in lines]
-
-    pieces = train(unused=tokens - len(train(unused=0)))
-    (folder / "vocab.txt").write_text("\n".join(pieces), encoding="utf-8")
-
-
-def _memorise(model: Any, clips: list[torch.Tensor], texts: list[str]) -> None:
+def _memorise(model: NemoModel, clips: list[torch.Tensor], texts: list[str]) -> None:
     model.eval()
     batches = []
     order = sorted(range(len(clips)), key=lambda index: len(clips[index]))
@@ -176,7 +113,7 @@ def _memorise(model: Any, clips: list[torch.Tensor], texts: list[str]) -> None:
     )
 
 
-def _train_until_sure(model: Any, batches: list[Batch], steps: int) -> bool:
+def _train_until_sure(model: NemoModel, batches: list[Batch], steps: int) -> bool:
     """Train for one cycle of the learning rate at most. Say whether every clip has its margin."""
     optimizer = torch.optim.Adam(model.parameters())
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 3e-3, total_steps=steps)
@@ -195,7 +132,7 @@ def _train_until_sure(model: Any, batches: list[Batch], steps: int) -> bool:
     return False
 
 
-def _loss(model: Any, batch: Batch) -> torch.Tensor:
+def _loss(model: NemoModel, batch: Batch) -> torch.Tensor:
     """Return CTC's loss, plus one that widens the margin of each clip that is spelled right.
 
     CTC alone leaves near ties, since it does not care which frame a token falls on.
@@ -216,7 +153,7 @@ def _loss(model: Any, batch: Batch) -> torch.Tensor:
 
 
 @torch.no_grad()
-def _margins(model: Any, batch: Batch) -> list[float]:
+def _margins(model: NemoModel, batch: Batch) -> list[float]:
     """Return each clip's smallest lead of a frame's best token over the next; 0 if misspelled."""
     model.eval()
     scores, frames, right = _spell(model, batch)
@@ -227,7 +164,7 @@ def _margins(model: Any, batch: Batch) -> list[float]:
     ]
 
 
-def _spell(model: Any, batch: Batch) -> tuple[torch.Tensor, torch.Tensor, list[bool]]:
+def _spell(model: NemoModel, batch: Batch) -> tuple[torch.Tensor, torch.Tensor, list[bool]]:
     """Return a batch's log-probabilities, their lengths, and whether each clip spells its text."""
     scores, frames, _ = model(processed_signal=batch.features, processed_signal_length=batch.frames)
     spelled = greedy_decode(scores.detach(), frames, blank=scores.shape[-1] - 1)

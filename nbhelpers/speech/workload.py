@@ -1,39 +1,59 @@
-"""The full-size CitriNet that the notebooks time, its inputs, and NeMo's answer for them."""
+"""What a CitriNet is timed on: batches of real speech, and NeMo's own answer for them."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 
+from nbhelpers.speech.aliases import CtcNetwork, NemoModel
 from nbhelpers.speech.audio import SAMPLE_RATE, load_audio
-from nbhelpers.speech.checkpoints import load_citrinet
 from nbhelpers.speech.manifest import Utterance
 from nbhelpers.speech.pipeline import CitrinetRecognizer, pad_batch
-from nbhelpers.speech.stand_in import fit_citrinet
-from trtkit.errors import Unavailable
 
 NOT_PRETRAINED = "CitriNet-256 (not pretrained)"
 """The name that results give to a full-size CitriNet from `fit_citrinet`."""
 
 
-def full_size_citrinet(utterances: Sequence[Utterance], device: str) -> tuple[Any, str]:
-    """Return the pretrained CitriNet-256, or else one fitted to `utterances`; and its name."""
-    try:
-        return load_citrinet(device=device), "CitriNet"
-    except Unavailable:
-        fitted = fit_citrinet(utterances, "full", device)
-        return load_citrinet(fitted, device), NOT_PRETRAINED
+def nemo_forward(model: NemoModel) -> CtcNetwork:
+    """Give a NeMo model's own forward pass the signature of `Citrinet`.
 
+    Args:
+        model: NeMo's model.
 
-def nemo_forward(model: Any) -> Callable[..., Any]:
-    """Return the NeMo `model`'s own forward pass, as a function that is called like `Citrinet`."""
-    return lambda x, n: model(processed_signal=x, processed_signal_length=n)[:2]
+    Returns:
+        A function from features and their lengths to log-probabilities and their lengths.
+
+    Example:
+        ```python
+        compare(Citrinet(nemo)(features, lengths), nemo_forward(nemo)(features, lengths))
+        ```
+    """
+
+    def forward(features: torch.Tensor, lengths: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        scores, frames, _ = model(processed_signal=features, processed_signal_length=lengths)
+        return scores, frames
+
+    return forward
 
 
 def speech_batch(
-    model: Any, utterances: Sequence[Utterance], batch: int, frames: int
+    model: NemoModel, utterances: Sequence[Utterance], batch: int, frames: int
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return `model`'s features and lengths for `batch` clips, cut or repeated to `frames`."""
+    """Make a batch of features of one exact shape, by cutting or repeating real clips.
+
+    Args:
+        model: NeMo's model, whose preprocessor makes the features.
+        utterances: The clips, which are used in turn.
+        batch: The number of rows.
+        frames: The length of each, in frames of 10 ms.
+
+    Returns:
+        The features, (batch, 80, frames), and their lengths, on the model's device.
+
+    Example:
+        ```python
+        features, lengths = speech_batch(nemo, clips, batch=32, frames=1488)
+        ```
+    """
     samples = frames * round(SAMPLE_RATE * model.cfg.preprocessor.window_stride)
     clips = [load_audio(utterance.path) for utterance in utterances[:batch]]
     clips = [clip.repeat(samples // len(clip) + 1)[:samples] for clip in clips]

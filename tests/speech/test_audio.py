@@ -14,7 +14,7 @@ import torch
 
 from nbhelpers import NbhelpersError, load_audio
 from nbhelpers.speech.ctc import greedy_decode, word_error_rate
-from nbhelpers.speech.manifest import SHIPPED_MANIFEST, Utterance, read_manifest, write_manifest
+from nbhelpers.speech.manifest import SHIPPED_MANIFEST, Utterance, read_manifest
 from nbhelpers.speech.pipeline import Wav2Vec2Recognizer, transcribe
 
 
@@ -32,7 +32,8 @@ def test_a_tone_keeps_its_length_pitch_and_level(tmp_path, name, rate, channels,
     tone = 0.5 * np.sin(2 * np.pi * 440 * np.arange(20 * rate) / rate)
     soundfile.write(tmp_path / name, np.tile(tone[:, None], channels), rate, subtype)
     audio = load_audio(tmp_path / name)
-    assert (audio.dtype, audio.shape) == (torch.float32, (20 * 16_000,))
+    assert audio.dtype == torch.float32
+    assert audio.shape == (20 * 16_000,)
     assert torch.fft.rfft(audio).abs().argmax() == 20 * 440
     assert float(audio.std()) == pytest.approx(tone.std(), rel=0.05)
 
@@ -41,7 +42,8 @@ def test_an_ogg_of_one_page_loses_no_more_than_its_last_3_ms(tmp_path):
     click = np.eye(1, 44_100, 4410)[0]
     soundfile.write(tmp_path / "a.ogg", click, 44_100)
     audio = load_audio(tmp_path / "a.ogg")  # FFmpeg trims one short block too many
-    assert (16_000 - 48 <= len(audio) <= 16_000, audio.argmax()) == (True, 1600)
+    assert 16_000 - 48 <= len(audio) <= 16_000
+    assert audio.argmax() == 1600
 
 
 def test_bad_audio_is_named(tmp_path):
@@ -61,7 +63,8 @@ def encoded(path, codec, rate=48_000):
     with av.open(path, "w") as file:
         stream = file.add_stream(codec, rate, layout="mono")
         frame = av.AudioFrame.from_ndarray(noise, "flt", "mono")
-        frame.sample_rate, frame.pts = 16_000, 0
+        frame.sample_rate = 16_000
+        frame.pts = 0
         file.mux([*stream.encode(frame), *stream.encode(None)])
     return path.read_bytes()
 
@@ -79,7 +82,8 @@ def encoded(path, codec, rate=48_000):
     ],
 )
 def test_a_damaged_file_gives_what_is_left_with_a_warning(tmp_path, name, codec, damage):
-    content = encoded(path := tmp_path / name, codec)
+    path = tmp_path / name
+    content = encoded(path, codec)
     half = len(content) // 2
     rest = bytes(4096) + content[half + 4096 :] if damage == "hole" else b""
     path.write_bytes(content[:half] + rest)
@@ -90,7 +94,8 @@ def test_a_damaged_file_gives_what_is_left_with_a_warning(tmp_path, name, codec,
 
 @pytest.mark.filterwarnings("error")
 def test_an_mp3_is_whole_whatever_follows_it(tmp_path):
-    content = encoded(path := tmp_path / "a.mp3", "mp3")
+    path = tmp_path / "a.mp3"
+    content = encoded(path, "mp3")
     lyrics = b"LYRICSBEGININD0000210LYR00011hello world000040LYRICS200TAG" + bytes(125)
     for tail, seconds in ((bytes(2000), 6), (lyrics, 6), (content, 12)):
         path.write_bytes(content + tail)
@@ -104,7 +109,7 @@ def test_a_file_that_changes_its_rate_is_refused(tmp_path):
         load_audio(path)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_a_messy_manifest_scores_as_a_clean_one(tmp_path, encoding):
     clean = read_manifest(SHIPPED_MANIFEST)
     (tmp_path / "clips").symlink_to(SHIPPED_MANIFEST.parent)
@@ -119,7 +124,19 @@ def test_a_messy_manifest_scores_as_a_clean_one(tmp_path, encoding):
     assert (
         repr(word_error_rate([u.text for u in messy], heard)) == "WER 2.8% (2 errors in 71 words)"
     )
-    assert read_manifest(write_manifest(clean, tmp_path / "again.jsonl")) == clean
+
+
+def test_a_manifest_that_is_not_utf_8_is_refused(tmp_path):
+    (tmp_path / "m.json").write_text('{"audio_filepath": "a.wav"}', encoding="utf-16")
+    with pytest.raises(NbhelpersError, match=r"m\.json is not UTF-8.*Save it as UTF-8"):
+        read_manifest(tmp_path / "m.json")
+
+
+def test_reading_a_manifest_decodes_no_clip(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.delattr(av.filter, "Graph")
+        clips = read_manifest(SHIPPED_MANIFEST)
+    assert [clip.seconds for clip in clips] == [len(load_audio(c.path)) / 16_000 for c in clips]
 
 
 @pytest.mark.parametrize(
@@ -165,7 +182,8 @@ def test_memos_and_files_that_misstate_their_length_load_whole(tmp_path, name, c
         stream.codec_context.qscale = codec == "mp3"  # a varying rate: loud first, then silent
         samples = np.pad(noise, ((0, 0), (0, 5 * 48_000)))
         frame = av.AudioFrame.from_ndarray(samples, "flt", "mono")
-        frame.sample_rate, frame.pts = 48_000, 0
+        frame.sample_rate = 48_000
+        frame.pts = 0
         file.mux([*stream.encode(frame), *stream.encode(None)])
     assert len(load_audio(tmp_path / name)) / 16_000 == pytest.approx(6, abs=0.1)
     assert Utterance.from_file(tmp_path / name).seconds == pytest.approx(6, abs=0.1)
@@ -176,10 +194,12 @@ def test_a_wav_whose_header_was_never_finished_loads_whole(tmp_path):
     content = (tmp_path / "a.wav").read_bytes()
     (tmp_path / "a.wav").write_bytes(content[:40] + bytes(4) + content[44:])
     assert len(load_audio(tmp_path / "a.wav")) == 32_000
+    assert Utterance.from_file(tmp_path / "a.wav").seconds == 2
 
 
 def test_a_title_that_is_not_utf_8_does_no_harm(tmp_path):
-    with soundfile.SoundFile(path := tmp_path / "a.wav", "w", 16_000, 1) as file:
+    path = tmp_path / "a.wav"
+    with soundfile.SoundFile(path, "w", 16_000, 1) as file:
         file.title = "Cafe"
         file.write(np.full(32_000, 0.1))
     path.write_bytes(path.read_bytes().replace(b"Cafe", "Café".encode("latin-1")))
@@ -219,7 +239,8 @@ def test_a_playlist_is_not_followed(tmp_path):
 
 
 def test_a_file_is_closed_without_the_garbage_collector(tmp_path):
-    soundfile.write(path := tmp_path / "a.wav", np.zeros(1600), 16_000)
+    path = tmp_path / "a.wav"
+    soundfile.write(path, np.zeros(1600), 16_000)
     gc.disable()
     try:
         load_audio(path)
@@ -256,7 +277,8 @@ def test_a_clip_of_exactly_30_seconds_is_taken(tmp_path, name, codec):
     with av.open(tmp_path / name, "w") as file:
         stream = file.add_stream(codec, 22_050, layout="mono")
         frame = av.AudioFrame.from_ndarray(np.zeros((1, 30 * 22_050), "float32"), "flt", "mono")
-        frame.sample_rate, frame.pts = 22_050, 0
+        frame.sample_rate = 22_050
+        frame.pts = 0
         file.mux([*stream.encode(frame), *stream.encode(None)])
 
     def seconds_heard(audio, lengths):

@@ -6,6 +6,7 @@ import sys
 import weakref
 from types import SimpleNamespace
 
+import nbformat
 import pytest
 import soundfile
 import torch
@@ -14,12 +15,13 @@ from hypothesis import strategies as st
 
 from nbhelpers import NbhelpersError, cast, compare, load_audio, speech
 from nbhelpers.speech import pipeline
+from nbhelpers.speech.architecture import SIZES, new_citrinet
 from nbhelpers.speech.banded import BandedCitrinet, BandedConv
 from nbhelpers.speech.checkpoints import import_nemo, load_citrinet, nemo_transcribe
 from nbhelpers.speech.citrinet import Citrinet
 from nbhelpers.speech.manifest import SHIPPED_MANIFEST, Utterance, read_manifest
 from nbhelpers.speech.pipeline import CitrinetRecognizer, pad_batch, transcribe
-from nbhelpers.speech.stand_in import SIZES, fit_citrinet, new_citrinet
+from nbhelpers.speech.stand_in import fit_citrinet
 from trtkit import hub
 from trtkit.paths import NOTEBOOKS
 
@@ -65,10 +67,15 @@ def test_a_fit_that_is_never_sure_fails_and_caches_nothing(tmp_path, monkeypatch
     assert not list(tmp_path.rglob("*.nemo"))
 
 
+def cell_with(words):
+    cells = nbformat.read(NOTEBOOKS / "04_citrinet_asr.ipynb", 4).cells
+    (source,) = (cell.source for cell in cells if words in cell.source)
+    return source
+
+
 def choose_clips(manifest, pretrained):
     """Run the cell of notebook 04 that chooses the clips, and return its variables."""
-    cells = json.loads((NOTEBOOKS / "04_citrinet_asr.ipynb").read_bytes())["cells"]
-    (source,) = (text for cell in cells if "(MANIFEST)" in (text := "".join(cell["source"])))
+    source = cell_with("(MANIFEST)")
     names = {"speech": speech, "clips": CLIPS, "MANIFEST": manifest, "pretrained": pretrained}
     exec(source, names)
     return SimpleNamespace(**names)
@@ -84,7 +91,8 @@ def manifest_of(folder, *seconds_and_texts):
 
 
 def test_only_a_pretrained_model_gets_the_manifests_clips(tmp_path):
-    manifest = manifest_of(tmp_path, (20, "fine"), (31, "too long"), (0.01, "short"), (1, None))
+    unusable = [(31, "too long"), (0.01, "short"), (1, None), (1, "...")]
+    manifest = manifest_of(tmp_path, (20, "fine"), *unusable)
     assert choose_clips(manifest, pretrained=False).utterances == CLIPS
     chosen = choose_clips(manifest, pretrained=True)
     assert [clip.text for clip in chosen.listed] == ["fine"]
@@ -97,7 +105,8 @@ def test_a_manifest_with_no_usable_clip_leaves_the_shipped_ones_and_says_so(tmp_
 
 
 def test_padding_never_reaches_a_clip(recognizer):
-    short, long = load_audio(CLIPS[1].path)[:16_000], load_audio(CLIPS[0].path).repeat(3)[:240_000]
+    short = load_audio(CLIPS[1].path)[:16_000]
+    long = load_audio(CLIPS[0].path).repeat(3)[:240_000]
     alone, (frames,) = recognizer.network(*recognizer.features(*pad_batch([short])))
     audio, lengths = pad_batch([short, long])
     audio[0, 16_000:].normal_()
@@ -124,7 +133,8 @@ def test_another_width_and_vocabulary_loads_and_matches(tmp_path):
             layer.running_var.uniform_(0.02, 0.1)
     made.save_to(str(tmp_path / "mine.nemo"))
     model = load_citrinet(tmp_path / "mine.nemo")
-    x, lengths = torch.randn(2, 80, 203), torch.tensor([203, 77])
+    x = torch.randn(2, 80, 203)
+    lengths = torch.tensor([203, 77])
     expected = model(processed_signal=x, processed_signal_length=lengths)[:2]
     for network in (Citrinet(model), BandedCitrinet(Citrinet(model))):
         assert compare(network(x, lengths), expected, 1e-4)
@@ -141,15 +151,15 @@ def test_the_full_size_is_citrinet_256(full_size):
 
 
 def test_a_laptop_exports_three_blocks_of_a_full_size_model(full_size, tmp_path):
-    cells = json.loads((NOTEBOOKS / "04_citrinet_asr.ipynb").read_bytes())["cells"]
-    (source,) = (text for cell in cells if "banded.onnx" in (text := "".join(cell["source"])))
+    source = cell_with("banded.onnx")
     exported = []
     names = {"torch": torch, "speech": speech, "cast": cast, "FRAMES": 64, "BATCHES": [1, 2]}
     names |= {"lesson": SimpleNamespace(gpu=False), "folder": tmp_path, "clips": CLIPS}
     names |= {"nemo": full_size, "export_onnx": lambda *call, **_: exported.append(call[:2])}
     exec(source, names)
     ((model, (features, lengths)),) = exported
-    assert (len(model.blocks), len(full_size.encoder.encoder)) == (3, 23)
+    assert len(model.blocks) == 3
+    assert len(full_size.encoder.encoder) == 23
     assert model.float()(features.float(), lengths)[0].shape == (2, 32, 1025)
 
 
@@ -170,10 +180,12 @@ def test_the_banded_product_is_the_convolution(half, stride, pieces):
 
 
 def test_a_longer_manifest_holds_no_more_audio(monkeypatch):
-    alive, peaks = weakref.WeakSet(), []
+    alive = weakref.WeakSet()
+    peaks = []
 
     def load(path):
-        alive.add(audio := load_audio(path))
+        audio = load_audio(path)
+        alive.add(audio)
         return audio
 
     def count_clips(audio, lengths):

@@ -33,4 +33,5 @@ def test_the_engine_keeps_the_word_error_rate(clip, eval_data, tmp_path):
     errors = word_error_rate([utterance.text for utterance in utterances], heard)
     agreement = compare(engine(clip), model(clip).logits)
     print(errors, agreement)
-    assert agreement and errors.percent == pytest.approx(10.7, abs=0.5)
+    assert agreement
+    assert errors.percent == pytest.approx(10.7, abs=0.5)
