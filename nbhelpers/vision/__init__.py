@@ -1,4 +1,4 @@
-"""Images, ImageNet folders, MNIST and image models."""
+"""Image preprocessing: classifiers with their transforms, ImageNet folders and MNIST."""
 
 from nbhelpers import lazy
 

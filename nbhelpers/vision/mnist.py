@@ -1,22 +1,23 @@
 """MNIST digits: all of them where they can be had, else the 5,000 that are shipped."""
 
-import gzip
 import os
-import socket
+import tempfile
 import zlib
-from contextlib import redirect_stderr, suppress
+from contextlib import redirect_stderr
 from dataclasses import dataclass
 from io import StringIO
 from pathlib import Path
 
 import numpy as np
 import torch
-import torchvision
+from torchvision.datasets import mnist
+from torchvision.datasets.utils import extract_archive
 
 from trtkit.errors import BadInput
 from trtkit.paths import DATA, StrPath, cache_folder
 
-Part = tuple[torch.Tensor, torch.Tensor]
+Labelled = tuple[torch.Tensor, torch.Tensor]  # images and their labels
+SHIPPED_FOR_TRAINING = 4000  # of 5,000, where the others have to be the test set
 
 
 @dataclass(frozen=True, repr=False)
@@ -34,70 +35,102 @@ class Digits:
         return f"{sizes}: {self.source}"
 
 
-def shipped_digits() -> Part:
-    """Return 5,000 of MNIST's training images, (5000, 1, 28, 28) from 0 to 1, and their labels."""
+def shipped_digits() -> Labelled:
+    """Load the 5,000 of MNIST's training digits that come with the course, shuffled.
+
+    Returns:
+        The images, (5000, 1, 28, 28) from 0 to 1, and their labels.
+
+    Example:
+        ```python
+        images, labels = shipped_digits()
+        ```
+    """
     table = np.loadtxt(DATA / "digits" / "mnist_5k.csv.gz", delimiter=",", dtype=np.uint8)
-    table = table[np.random.RandomState(0).permutation(len(table))]
-    return _as_part(table[:, :-1], table[:, -1])
+    shuffled = torch.from_numpy(table[np.random.RandomState(0).permutation(len(table))])
+    return _as_images(shuffled[:, :-1]), shuffled[:, -1].long()
 
 
 def load_mnist(folder: StrPath | None = None) -> Digits:
-    """Load the idx files in `folder`, else torchvision's download, else the shipped digits.
+    """Load MNIST from a folder, else from torchvision's download, else the shipped digits.
 
-    The result has `train_images`, `train_labels`, `test_images`, `test_labels` and `source`.
+    Args:
+        folder: Holds MNIST's idx files, gzipped or not. The test set's two are enough.
+
+    Returns:
+        `train_images`, `train_labels`, `test_images` and `test_labels`, and their `source`.
+
+    Raises:
+        BadInput: If `folder` lacks the test set, or a file is damaged.
+
+    Example:
+        ```python
+        digits = load_mnist()
+        scores = model(digits.test_images)
+        ```
     """
-    found = Path(folder or os.environ.get("NBHELPERS_MODELS") or cache_folder()).expanduser()
-    train = test = None
-    if folder or download(found):
-        train, test = _read_part(found, "train"), _read_part(found, "t10k")
-    if folder and test is None:
-        raise BadInput(f"{found} lacks t10k-images-idx3-ubyte and t10k-labels-idx1-ubyte (or .gz).")
-    if train and test:
-        return Digits(*train, *test, "full MNIST")
-    images, labels = shipped_digits()
-    if test:
-        return Digits(images, labels, *test, "the shipped digits, and MNIST's test set")
-    source = "a split of the shipped digits, since full MNIST could not be downloaded"
-    return Digits(images[:4000], labels[:4000], images[4000:], labels[4000:], source)
+    root = Path(folder or os.environ.get("NBHELPERS_MODELS") or cache_folder()).expanduser()
+    if not folder and not download(root):
+        return _split_of_shipped_digits()
+    test = _read_set(root, "t10k")
+    if test is None:
+        raise BadInput(f"{root} lacks t10k-images-idx3-ubyte and t10k-labels-idx1-ubyte (or .gz).")
+    train = _read_set(root, "train")
+    if train is None:
+        return Digits(*shipped_digits(), *test, source="the shipped digits, and MNIST's test set")
+    return Digits(*train, *test, source="full MNIST")
 
 
 def download(root: Path) -> bool:
-    """Try torchvision's download into `root`, unless offline; say whether MNIST is there."""
+    """Have torchvision download MNIST into `root`, unless offline. Say whether it is there."""
     online = os.environ.get("HF_HUB_OFFLINE", "0").lower() in ("", "0", "false")
-    timeout = socket.getdefaulttimeout()
-    socket.setdefaulttimeout(10)  # torchvision would wait for ever on a dead network
     try:
-        with redirect_stderr(StringIO()):
-            torchvision.datasets.MNIST(root, download=online)
+        with redirect_stderr(StringIO()):  # its progress bars
+            mnist.MNIST(root, download=online)
     except (RuntimeError, OSError):
         return False
-    finally:
-        socket.setdefaulttimeout(timeout)
     return True
 
 
-def _read_part(folder: Path, prefix: str) -> Part | None:
-    places = (folder, folder / "raw", folder / "MNIST" / "raw")
-    files = [p for place in places for p in sorted(place.glob(f"{prefix}-*ubyte*")) if p.is_file()]
-    images = next((file for file in files if "images" in file.name), None)
-    labels = next((file for file in files if "labels" in file.name), None)
-    if images is None or labels is None:
+def _split_of_shipped_digits() -> Digits:
+    images, labels = shipped_digits()
+    return Digits(
+        train_images=images[:SHIPPED_FOR_TRAINING],
+        train_labels=labels[:SHIPPED_FOR_TRAINING],
+        test_images=images[SHIPPED_FOR_TRAINING:],
+        test_labels=labels[SHIPPED_FOR_TRAINING:],
+        source="a split of the shipped digits, since full MNIST could not be downloaded",
+    )
+
+
+def _read_set(root: Path, prefix: str) -> Labelled | None:
+    images_file = _find(root, f"{prefix}-images*ubyte*")
+    labels_file = _find(root, f"{prefix}-labels*ubyte*")
+    if images_file is None or labels_file is None:
         return None
-    part = _as_part(_read_idx(images, 3, 784), _read_idx(labels, 1, 1))
-    if len(part[0]) != len(part[1]):
-        raise BadInput(f"{images} and {labels} hold different numbers of digits.")
-    return part
+    images = _read_idx(images_file)
+    labels = _read_idx(labels_file)
+    if images.shape[1:] != (28, 28) or labels.shape != images.shape[:1]:
+        raise BadInput(f"{images_file} and {labels_file} do not hold a label for each 28x28 digit.")
+    return _as_images(images), labels.long()
 
 
-def _read_idx(path: Path, rank: int, item_bytes: int) -> np.ndarray:
-    data = path.read_bytes()
-    with suppress(OSError, EOFError, zlib.error):  # not compressed, or damaged: checked below
-        data = gzip.decompress(data)
-    start, items = 4 + 4 * rank, int.from_bytes(data[4:8], "big")
-    if data[:4] != bytes([0, 0, 8, rank]) or len(data) != start + items * item_bytes:
-        raise BadInput(f"{path} is not a whole MNIST idx file. Download it again.")
-    return np.frombuffer(data, np.uint8, offset=start)
+def _find(root: Path, pattern: str) -> Path | None:
+    for folder in (root, root / "raw", root / "MNIST" / "raw"):
+        for path in sorted(folder.glob(pattern)):
+            if path.is_file():
+                return path
+    return None
 
 
-def _as_part(images: np.ndarray, labels: np.ndarray) -> Part:
-    return torch.tensor(images).reshape(-1, 1, 28, 28) / 255, torch.tensor(labels).long()
+def _read_idx(path: Path) -> torch.Tensor:
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            plain = extract_archive(path, folder) if path.suffix == ".gz" else path
+            return mnist.read_sn3_pascalvincent_tensor(str(plain))
+    except (AssertionError, EOFError, KeyError, OSError, RuntimeError, ValueError, zlib.error):
+        raise BadInput(f"{path} is not a whole MNIST idx file. Download it again.") from None
+
+
+def _as_images(pixels: torch.Tensor) -> torch.Tensor:
+    return pixels.reshape(-1, 1, 28, 28) / 255

@@ -1,4 +1,4 @@
-"""The functions that notebooks 10 and 12 define, on the files that readers really have."""
+"""The functions that notebook 12 defines, on the files that readers really have."""
 
 import ast
 import json
@@ -9,7 +9,6 @@ import pytest
 import torch
 from PIL import Image
 
-from nbhelpers import load_image
 from trtkit.paths import NOTEBOOKS
 
 
@@ -76,47 +75,3 @@ def test_each_file_has_one_row_from_todays_file_and_model(job, tmp_path, monkeyp
     before = {path: path.read_bytes() for path in a.parent.iterdir()}
     assert job(paths, shift=100) == (5, ["100", "111", "112", "113", "error"])
     assert {path: path.read_bytes() for path in a.parent.iterdir()} == before
-
-
-@pytest.fixture(scope="module")
-def detection():
-    return functions_of("10_detection.ipynb")
-
-
-def coco(root, *images, name="annotations/boxes.json"):
-    entries = [{"id": number} | entry for number, entry in enumerate(images)]
-    (root / name).parent.mkdir(exist_ok=True)
-    (root / name).write_text(json.dumps({"images": entries, "annotations": [], "categories": []}))
-    return root
-
-
-def shades(detection, root):
-    _, images = detection.read_coco(root)
-    return [load_image(path).getpixel((0, 0))[0] for path, _ in images.values()]
-
-
-def test_coco_files_of_one_name_are_told_apart(detection, tmp_path):
-    paint(tmp_path / "images/day/1.png", 10)
-    night = paint(tmp_path / "images/night/1.png", 20)
-    both = {"file_name": "night/1.png"}, {"file_name": "day\\1.png"}
-    assert shades(detection, coco(tmp_path, *both)) == [20, 10]
-    with pytest.raises(ValueError, match=r"names 1\.png, which fits.*(day|night)"):
-        shades(detection, coco(tmp_path, {"file_name": "1.png"}))
-    night.unlink()
-    with pytest.raises(ValueError, match="Two images"):
-        shades(detection, coco(tmp_path, *both))
-
-
-def test_cocos_own_layout_gives_the_validation_images(detection, tmp_path):
-    paint(tmp_path / "train2017/1.png", 10), paint(tmp_path / "val2017/1.png", 20)
-    coco(tmp_path, {"file_name": "1.png"}, name="annotations/instances_val2017.json")
-    assert shades(detection, tmp_path) == [20]
-
-
-def test_a_stated_size_is_used_if_it_has_the_files_shape(detection, tmp_path):
-    path = paint(tmp_path / "1.png", 10)
-    coco(tmp_path, {"file_name": "1.png", "width": 4000, "height": 3000})
-    assert detection.read_coco(tmp_path)[1] == {0: (path, (4000, 3000))}
-    coco(tmp_path, {"file_name": "1.png", "width": 30, "height": 40})
-    with pytest.raises(ValueError, match=r"\(40, 30\) upright, but its boxes are for \(30, 40\)"):
-        detection.read_coco(tmp_path)

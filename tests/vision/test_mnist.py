@@ -30,7 +30,8 @@ def test_a_folder_gives_what_it_has(tmp_path):
     assert repr(load_mnist(tmp_path)).startswith("5,000 digits to train on, 2 held out")
     write_part(tmp_path, "train", 3)
     digits = load_mnist(tmp_path)
-    assert (digits.source, digits.train_labels.tolist()) == ("full MNIST", [7, 7, 7])
+    assert digits.source == "full MNIST"
+    assert digits.train_labels.tolist() == [7, 7, 7]
     assert digits.train_images.max() == 1
     (tmp_path / "t10k-labels-idx1-ubyte").write_bytes(b"\0\0")
     with pytest.raises(NbhelpersError, match="not a whole MNIST"):
