@@ -7,7 +7,7 @@ import tempfile
 import warnings
 from collections.abc import Callable, Generator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TypedDict, TypeVar
 
 import anywidget
 import ipywidgets
@@ -18,7 +18,10 @@ from PIL import Image
 from trtkit.errors import NbhelpersError
 from trtkit.measure.tables import AS_TEXT
 
+Given = TypeVar("Given", Path, str)  # what the reader gave
+
 MAX_UPLOAD_MB = 40
+MAX_TITLE = 80
 MAX_CHARACTERS = 100_000
 STYLED = f"{AS_TEXT} jp-RenderedHTMLCommon"  # the second gives a table the look of a cell's output
 # A widget dies with its kernel, and JupyterLab then shows an error in its place. This hides the
@@ -27,6 +30,14 @@ _LINE_OR_WIDGET = """<style>
 .jp-OutputArea:has(.nbh-line) .jp-OutputArea-output.jupyter-widgets,
 .jp-OutputArea:has(.nbh-widget:not(.jupyter-widgets-disconnected)) .nbh-line { display: none }
 </style>"""
+
+
+class _FilePart(TypedDict):
+    """What the browser sends with each part of a file."""
+
+    name: str
+    size: int
+    start: int
 
 
 class _Form(anywidget.AnyWidget):
@@ -77,18 +88,26 @@ class _Form(anywidget.AnyWidget):
     """
 
 
-def upload(label: str, accept: str, answer: Callable[[Path], Any]) -> None:
-    """Show a button that reads `label`, takes a file of up to 40 MB, and shows `answer(path)`.
+def upload(label: str, accept: str, answer: Callable[[Path], object]) -> None:
+    """Show a button that takes a file of up to 40 MB, and shows an answer below it.
 
-    `accept` lists the kinds of file, such as `"image/*"` or `".wav,.mp3"`. The answer may be a
-    text, a table, a picture, a figure, or a tuple of them. Its warnings and errors are shown
-    below it. The file is deleted afterwards.
+    Args:
+        label: The button's text.
+        accept: The kinds of file, such as `"image/*"` or `".wav,.mp3"`.
+        answer: Is called with the file, which is deleted afterwards. It may return a text, a table,
+            a picture, a figure, or a tuple of them. Its warnings and errors are shown too.
+
+    Example:
+        ```python
+        upload("Measure a picture", "image/*", lambda path: str(load_image(path).size))
+        ```
     """
-    limit, content = MAX_UPLOAD_MB * 10**6, bytearray()
+    limit = MAX_UPLOAD_MB * 10**6
+    content = bytearray()
     accept = accept.replace("image/*", "image/*,.heic,.heif")
     output = ipywidgets.HTML(f"<small>Up to {MAX_UPLOAD_MB} MB.</small>")
 
-    def received(_: Any, file: dict[str, Any], parts: list[bytes]) -> None:
+    def received(form: _Form, file: _FilePart, parts: list[bytes]) -> None:
         content[file["start"] :] = b"".join(parts)
         name = Path(file["name"]).name
         if file["size"] > limit:
@@ -103,21 +122,32 @@ def upload(label: str, accept: str, answer: Callable[[Path], Any]) -> None:
     _show({"label": label, "accept": accept, "limit": limit}, received, output)
 
 
-def picker(label: str, choices: Sequence[str], answer: Callable[[str], Any]) -> None:
-    """Show a box for any text, which suggests `choices`, and a button that reads `label`.
+def picker(label: str, choices: Sequence[str], answer: Callable[[str], object]) -> None:
+    """Show a box for a text of up to 100,000 characters, and a button. Enter presses the button.
 
-    The button, or Enter, shows `answer(text)` for up to 100,000 characters, without outer spaces.
-    The answer is as for `upload`. If it is a generator, each value replaces the one before.
+    Args:
+        label: The button's text.
+        choices: Texts to suggest. The box starts with the first.
+        answer: Is called with the text, less its outer spaces, and returns what `upload`'s does.
+            If it is a generator, each value replaces the one before.
+
+    Example:
+        ```python
+        picker("Shout", ["hello"], str.upper)
+        ```
     """
     output = ipywidgets.HTML()
 
-    def received(_: Any, text: str, __: Any) -> None:
-        _fill(output, answer, text, text if len(text) <= 80 else f"{text[:80]}...")
+    def received(form: _Form, text: str, parts: list[bytes]) -> None:
+        title = text if len(text) <= MAX_TITLE else f"{text[:MAX_TITLE]}..."
+        _fill(output, answer, text, title)
 
     _show({"label": label, "choices": list(choices), "limit": MAX_CHARACTERS}, received, output)
 
 
-def _show(settings: dict[str, Any], received: Callable[..., None], output: Any) -> None:
+def _show(
+    settings: dict[str, object], received: Callable[..., None], output: ipywidgets.HTML
+) -> None:
     form = _Form(settings=settings)
     form.on_msg(lambda *_: form.send("received"))
     form.on_msg(received)
@@ -128,12 +158,17 @@ def _show(settings: dict[str, Any], received: Callable[..., None], output: Any) 
     display({"text/plain": line, "text/html": page}, raw=True)
 
 
-def _fill(output: Any, answer: Callable[..., Any], given: Path | str, title: str) -> None:
-    output.value, shown = "Working...", ()
+def _fill(
+    output: ipywidgets.HTML, answer: Callable[[Given], object], given: Given, title: str
+) -> None:
+    """Show `answer(given)`, with its warnings and errors, which name the input as `title`."""
+    output.value = "Working..."
+    shown: object = ()
     with warnings.catch_warnings(record=True) as warned:
         try:
             result = answer(given)
-            for shown in result if isinstance(result, Generator) else [result]:
+            updates = result if isinstance(result, Generator) else [result]
+            for shown in updates:
                 output.value = _titled(title, shown)
         except KeyboardInterrupt:
             output.value = _titled(title, shown) + _as_html("Stopped.")
@@ -144,12 +179,13 @@ def _fill(output: Any, answer: Callable[..., Any], given: Path | str, title: str
         output.value += _as_html(text.replace(str(given), title))
 
 
-def _titled(title: str, result: Any) -> str:
-    body = "".join(map(_as_html, result if isinstance(result, tuple) else [result]))
+def _titled(title: str, result: object) -> str:
+    parts = result if isinstance(result, tuple) else (result,)
+    body = "".join(map(_as_html, parts))
     return f'<div class="{STYLED}"><b>{html.escape(title)}</b>{body}</div>'
 
 
-def _as_html(part: Any) -> str:
+def _as_html(part: object) -> str:
     picture = io.BytesIO()
     if isinstance(part, Image.Image):
         small = part.copy()

@@ -1,21 +1,19 @@
 """Exercises that call TensorRT's builder. A network is built, and judged by what it computes."""
 
-from typing import Any
-
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from nbhelpers.exercises.bank import RIGHT, Answer, Answers, NotYet, exercise, random_tensor
-from nbhelpers.exercises.evaluator import TYPES, evaluate
+from nbhelpers.exercises.evaluator import TYPES, TrtObject, evaluate
 from trtkit.runtime import libraries
 from trtkit.runtime.builder import new_network
 
 GRID = random_tensor(1, 4, 4, 2).tanh()
 
 
-def add_layers(answer: Answer, *case: Any, grid: Tensor | None = None) -> Any:
+def add_layers(answer: Answer, *case: object, grid: Tensor | None = None) -> object:
     """Give an answer a network, with an input for each tensor of the case; return what it computes.
 
     `grid` is the value of an input of that name, which the answer itself must add.
@@ -23,12 +21,13 @@ def add_layers(answer: Answer, *case: Any, grid: Tensor | None = None) -> Any:
     trt = libraries.import_tensorrt()
     builder, network = new_network()
     types = {getattr(torch, name): getattr(trt, name) for name in TYPES}
-    arguments, values = list(case), {}
+    arguments = list(case)
+    values = {}
     for place, value in enumerate(case):
         if isinstance(value, Tensor):
             arguments[place] = network.add_input(f"x{place}", types[value.dtype], [*value.shape])
             values[arguments[place]] = value
-    made = answer(network, *arguments)
+    made: TrtObject = answer(network, *arguments)
     outputs = list(made) if isinstance(made, list | tuple) else [made]
     for output in outputs:
         _require(output, "ITensor", "a tensor, such as layer.get_output(0)")
@@ -50,26 +49,27 @@ def add_layers(answer: Answer, *case: Any, grid: Tensor | None = None) -> Any:
     return results[0] if len(results) == 1 else results
 
 
-def _read_profiles(answer: Answer, *case: Any) -> Any:
+def _read_profiles(answer: Answer, *case: object) -> object:
     made = answer(new_network()[0], *case)
     return list(map(_shapes, made)) if isinstance(made, list | tuple) else _shapes(made)
 
 
-def _shapes(profile: Any) -> dict[str, tuple[int, ...]]:
+def _shapes(profile: TrtObject) -> dict[str, tuple[int, ...]]:
     _require(profile, "IOptimizationProfile", "a profile")
-    if not (shapes := profile.get_shape("x")):
+    shapes = profile.get_shape("x")
+    if not shapes:
         raise NotYet("Your profile has no shapes for an input named x.")
     return dict(zip(("min", "opt", "max"), map(tuple, shapes), strict=True))
 
 
-def _read_config(answer: Answer, megabytes: int) -> Any:
-    config = answer(new_network()[0], megabytes)
+def _read_config(answer: Answer, megabytes: int) -> object:
+    config: TrtObject = answer(new_network()[0], megabytes)
     _require(config, "IBuilderConfig", "the config")
     limit = config.get_memory_pool_limit(libraries.import_tensorrt().MemoryPoolType.WORKSPACE)
     return {"verbosity": config.profiling_verbosity.name, "workspace": limit}
 
 
-def _read_marks(answer: Answer, layers: int) -> Any:
+def _read_marks(answer: Answer, layers: int) -> object:
     """Give an answer a chain of activations, the first of them marked, and name the outputs.
 
     Nothing reads step 1, so that marking each layer's input differs from stopping one layer short.
@@ -83,16 +83,16 @@ def _read_marks(answer: Answer, layers: int) -> Any:
         if number != 1:
             x = output
     network.mark_output(network[0].get_output(0))
-    made = answer(network)
+    made: TrtObject = answer(network)
     _require(made, "INetworkDefinition", "the network")
     return {"the outputs": sorted(made.get_output(i).name for i in range(made.num_outputs))}
 
 
-def _add_sampler(answer: Answer, x: Tensor) -> Any:
+def _add_sampler(answer: Answer, x: Tensor) -> object:
     return add_layers(answer, x, grid=GRID.to(x.dtype))
 
 
-def _require(value: Any, kind: str, in_words: str) -> None:
+def _require(value: object, kind: str, in_words: str) -> None:
     if value is None:
         why = "A call that only changes something, such as `set_shape`, gives None."
         raise NotYet(f"It gave None. End with `return` and {in_words}. {why}")
@@ -122,7 +122,8 @@ def text_profile(batch: int, usual: int, most: int) -> Answers:
     run=add_layers,
 )
 def add_grouped(x: Tensor, weight: np.ndarray) -> Answers:
-    kernel, groups = torch.tensor(weight), x.shape[1] // weight.shape[1]
+    kernel = torch.tensor(weight)
+    groups = x.shape[1] // weight.shape[1]
     yield RIGHT, F.conv2d(x, kernel, padding=1, groups=groups)
     yield "Without padding, the image shrinks.", F.conv2d(x, kernel, groups=groups)
 

@@ -1,13 +1,14 @@
 """Working out in PyTorch what a small TensorRT network computes, so that it needs no GPU."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 import torch.nn.functional as F
 
 from trtkit.runtime.libraries import import_tensorrt
 
+TrtObject: TypeAlias = Any  # which TensorRT is installed is known only at run time
 TYPES = ("float32", "float16", "bfloat16", "int32", "int64", "bool")  # so named in both libraries
 # For other operations, such as TANH, SUB and ABS, PyTorch has TensorRT's name in lower case.
 _TORCH_NAMES = {
@@ -28,12 +29,26 @@ class CannotJudge(Exception):
     """The network has a layer, or a setting of one, that is not known here."""
 
 
-def evaluate(network: Any, outputs: list[Any], inputs: dict[Any, torch.Tensor]) -> list[Any]:
-    """Return the values of `outputs`, given those of the inputs. Only layers they need count."""
+def evaluate(
+    network: TrtObject, outputs: list[TrtObject], inputs: dict[TrtObject, torch.Tensor]
+) -> list[torch.Tensor]:
+    """Compute a network's outputs. Only the layers that they need are looked at.
+
+    Args:
+        network: TensorRT's network.
+        outputs: The tensors of it that are wanted.
+        inputs: The value of each of its inputs.
+
+    Returns:
+        The outputs' values.
+
+    Raises:
+        CannotJudge: If a layer that they need cannot be followed exactly.
+    """
     values = dict(inputs)
     makers = {layer.get_output(i): layer for layer in network for i in range(layer.num_outputs)}
 
-    def value_of(tensor: Any) -> torch.Tensor:
+    def value_of(tensor: TrtObject) -> torch.Tensor:
         if tensor not in values:
             layer = makers[tensor]
             operands = [layer.get_input(i) for i in range(layer.num_inputs)]
@@ -43,7 +58,7 @@ def evaluate(network: Any, outputs: list[Any], inputs: dict[Any, torch.Tensor]) 
     return [value_of(output) for output in outputs]
 
 
-def _run(layer: Any, inputs: list[torch.Tensor]) -> dict[Any, torch.Tensor]:
+def _run(layer: TrtObject, inputs: list[torch.Tensor]) -> dict[TrtObject, torch.Tensor]:
     """Compute a layer in FP32, and round each of its outputs to the type that TensorRT gives it."""
     trt = import_tensorrt()
     kind = trt.ILayer.type.fget(layer).name  # some layers have a `type` that means something else
@@ -62,7 +77,9 @@ def _run(layer: Any, inputs: list[torch.Tensor]) -> dict[Any, torch.Tensor]:
         raise CannotJudge(f"The checker cannot follow your {kind} layer.") from error
 
 
-def _compute(kind: str, layer: Any, inputs: list[torch.Tensor]) -> Any:
+def _compute(
+    kind: str, layer: TrtObject, inputs: list[torch.Tensor]
+) -> torch.Tensor | tuple[torch.Tensor, ...]:
     shape = tuple(layer.get_output(0).shape)
     match kind, inputs:
         case "CONSTANT", []:
@@ -90,34 +107,54 @@ def _compute(kind: str, layer: Any, inputs: list[torch.Tensor]) -> Any:
                 x = x.index_select(axis, places)
             return x
         case "PADDING", [x]:
-            (top, left), (bottom, right) = layer.pre_padding_nd, layer.post_padding_nd
+            top, left = layer.pre_padding_nd
+            bottom, right = layer.post_padding_nd
             return F.pad(x, (left, right, top, bottom))
         case "CONVOLUTION", [x]:
-            kernel = torch.tensor(layer.kernel).float().reshape(shape[1], -1, *layer.kernel_size_nd)
-            bias = torch.tensor(layer.bias).float() if layer.bias.size else None
-            stride, dilation = tuple(layer.stride_nd), tuple(layer.dilation_nd)
-            spans = [(k - 1) * d + 1 for k, d in zip(kernel.shape[2:], dilation, strict=True)]
-            padded = _pad(layer, x, spans)
-            return F.conv2d(padded, kernel, bias, stride, 0, dilation, layer.num_groups)
+            return _convolve(layer, x)
         case "POOLING", [x] if layer.type.name in ("MAX", "AVERAGE"):
-            window, stride = tuple(layer.window_size_nd), tuple(layer.stride_nd)
-            if layer.type.name == "MAX":
-                return F.max_pool2d(_pad(layer, x, window, -torch.inf), window, stride)
-            padding_counts = float(not layer.average_count_excludes_padding)
-            counted = _pad(layer, torch.ones_like(x), window, padding_counts)
-            means = F.avg_pool2d(_pad(layer, x, window), window, stride)
-            return means / F.avg_pool2d(counted, window, stride)
+            return _pool(layer, x)
         case "TOPK", [x]:
             return x.topk(layer.k, layer.axes.bit_length() - 1, largest=layer.op.name == "MAX")
         case "GRID_SAMPLE", [x, grid]:
             modes = {"NEAREST": "nearest", "LINEAR": "bilinear", "CUBIC": "bicubic"}
             edges = {"FILL": "zeros", "CLAMP": "border", "REFLECT": "reflection"}
-            mode, edge = modes[layer.interpolation_mode.name], edges[layer.sample_mode.name]
+            mode = modes[layer.interpolation_mode.name]
+            edge = edges[layer.sample_mode.name]
             return F.grid_sample(x, grid, mode, edge, layer.align_corners)
     raise NotImplementedError
 
 
-def _pad(layer: Any, x: torch.Tensor, window: Sequence[int], fill: float = 0.0) -> torch.Tensor:
+def _convolve(layer: TrtObject, x: torch.Tensor) -> torch.Tensor:
+    channels = layer.get_output(0).shape[1]
+    kernel = torch.tensor(layer.kernel).float().reshape(channels, -1, *layer.kernel_size_nd)
+    bias = torch.tensor(layer.bias).float() if layer.bias.size else None
+    dilation = tuple(layer.dilation_nd)
+    spans = [(size - 1) * step + 1 for size, step in zip(kernel.shape[2:], dilation, strict=True)]
+    return F.conv2d(
+        _pad(layer, x, spans),
+        kernel,
+        bias,
+        stride=tuple(layer.stride_nd),
+        dilation=dilation,
+        groups=layer.num_groups,
+    )
+
+
+def _pool(layer: TrtObject, x: torch.Tensor) -> torch.Tensor:
+    window = tuple(layer.window_size_nd)
+    stride = tuple(layer.stride_nd)
+    if layer.type.name == "MAX":
+        return F.max_pool2d(_pad(layer, x, window, fill=-torch.inf), window, stride)
+    padding_counts = float(not layer.average_count_excludes_padding)
+    counted = _pad(layer, torch.ones_like(x), window, fill=padding_counts)
+    means = F.avg_pool2d(_pad(layer, x, window), window, stride)
+    return means / F.avg_pool2d(counted, window, stride)
+
+
+def _pad(
+    layer: TrtObject, x: torch.Tensor, window: Sequence[int], fill: float = 0.0
+) -> torch.Tensor:
     """Pad an image as a convolution or a pool does: to just the size that its output needs."""
     widths = []
     for axis in (1, 0):  # F.pad starts from the last axis

@@ -4,7 +4,9 @@ Each is the body of the exercise's function, with the verdict or the words that 
 A body that is one expression is returned.
 """
 
-RIGHT, WRONG, UNKNOWN = "right, on every case", "not yet", "cannot judge"
+RIGHT = "right, on every case"
+WRONG = "not yet"
+UNKNOWN = "cannot judge"
 NO_EXPORT = "The values are right, but it does not export"
 
 LAYERS = """

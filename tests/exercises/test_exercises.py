@@ -17,7 +17,10 @@ from trtkit.errors import BadInput
 from trtkit.paths import NOTEBOOKS
 
 TRIED = runpy.run_path(Path(__file__).with_name("answers.py"))
-ANSWERS, RIGHT, WRONG, UNKNOWN = (TRIED[name] for name in ("ANSWERS", "RIGHT", "WRONG", "UNKNOWN"))
+ANSWERS = TRIED["ANSWERS"]
+RIGHT = TRIED["RIGHT"]
+WRONG = TRIED["WRONG"]
+UNKNOWN = TRIED["UNKNOWN"]
 IMPORTS = """
 import math, statistics, numpy as np, torch
 from collections import Counter
@@ -73,8 +76,12 @@ def test_stubs_are_not_attempted_and_folded_solutions_are_right(name):
 
 
 def test_every_exercise_is_tried_with_right_and_wrong_answers():
-    assert set(SET) <= set(EXERCISES) == set(ANSWERS)
-    for name, answers in ANSWERS.items():
+    tried = dict(ANSWERS)
+    for path in Path(__file__).parent.glob("test_*_bank.py"):
+        tried |= runpy.run_path(path)["ANSWERS"]
+    assert set(SET) <= set(EXERCISES)
+    assert set(EXERCISES) == set(tried)
+    for name, answers in tried.items():
         assert 1 <= list(answers.values()).count(RIGHT) <= len(answers) - 3, name
 
 
