@@ -7,7 +7,6 @@ import torch._inductor.config
 
 from trtkit.measure.timing import interleave
 from trtkit.progress import quietly
-from trtkit.runtime.casting import cast, copy_of, overflows  # noqa: F401
 from trtkit.runtime.cuda_graph import CudaGraph, Run
 from trtkit.runtime.multi_stream import MultiStream
 
