@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import argparse
+import gc
 import os
 import pkgutil
 import shlex
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import TypeAlias
 
 from trtkit.cli import bench_flags, model_flags, predict, serve
@@ -15,6 +17,7 @@ from trtkit.cli.model_flags import path
 from trtkit.errors import NbhelpersError
 
 Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
+ALLOCATIONS_PER_COLLECTION = 50_000  # Python's own default is 700
 
 
 def add_command(
@@ -141,7 +144,8 @@ def run(parser: argparse.ArgumentParser, argv: Sequence[str] | None = None) -> i
         for conflict in flags.conflicts(args):
             args.usage_error(conflict)
     try:
-        return int(pkgutil.resolve_name(args.handler)(args))
+        with _fewer_collections():
+            return int(pkgutil.resolve_name(args.handler)(args))
     except BrokenPipeError:  # nbhelpers bench --list-models | head
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
@@ -150,3 +154,14 @@ def run(parser: argparse.ArgumentParser, argv: Sequence[str] | None = None) -> i
         return 1
     except KeyboardInterrupt:
         return 130
+
+
+@contextmanager
+def _fewer_collections() -> Iterator[None]:
+    """Collect garbage less often: importing and tracing make millions of long-lived objects."""
+    before = gc.get_threshold()
+    gc.set_threshold(ALLOCATIONS_PER_COLLECTION)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)
