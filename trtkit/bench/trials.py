@@ -104,7 +104,12 @@ def _add_given_call(trial: Trial, model: Model, given: Inputs, name: str) -> Non
 def _add_range_calls(trial: Trial, model: Model) -> None:
     steps = multiples(model.reference.fn, model.inputs_for("fp32"))
     model.inputs = replace(model.inputs, multiples=steps)
-    calls = dict(model.inputs_for("fp32").across_the_range())
+    inputs = model.inputs_for("fp32")
+    if model.reference_device:  # inputs on a GPU are also tried with every axis at its maximum
+        inputs = inputs.holding([x.to(model.reference_device) for x in inputs.call])
+    calls = {
+        name: tuple(x.to(model.device) for x in call) for name, call in inputs.across_the_range()
+    }
     left_out = [name for name, call in calls.items() if not _try_to_add(trial, name, call)]
     if not left_out:
         return
