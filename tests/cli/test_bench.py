@@ -1,8 +1,11 @@
+"""`nbhelpers bench`: its flags, its rows and its files."""
+
 import json
 import shutil
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 from nbhelpers.course.cli import main
@@ -37,7 +40,8 @@ def bench(tmp_path, monkeypatch):
         "--batch-size 0",
         "--batch-size 1,,2",
         "--input-shape 3x4",
-        "--onnx-model m.onnx --json m.onnx",
+        "--model m.onnx --labels names.txt",
+        "--weights w.pt --model resnet50 --json w.pt",
         "--attention --image-size 8",
         "--model resnet50 --reference resnet50",
         "--model m.onnx --reference outputs.npy",
@@ -55,7 +59,7 @@ def test_help_leads_with_the_users_own_model(capsys):
     with pytest.raises(SystemExit):
         main(["bench", "--help"])
     text = capsys.readouterr().out
-    flags = ["--model", "--weights", "--inputs", "--all", "--save", "--separable", "--onnx-model"]
+    flags = ["--model", "--weights", "--inputs", "--all", "--save", "--separable"]
     places = [text.index(f"\n  {flag} ") for flag in flags]
     assert places == sorted(places)
 
@@ -96,15 +100,16 @@ def test_batches_files_and_a_save_that_runs(bench, tmp_path, capsys):
 )
 def test_each_shape_flag_moves_the_macs_its_own_way(bench, base, flag, change):
     before, after = (bench(f"--image-size 32 {base} {extra}")[1][0] for extra in ("", flag))
-    assert (after["macs"] > before["macs"]) - (after["macs"] < before["macs"]) == change
+    assert np.sign(after["macs"] - before["macs"]) == change
     assert after["model"] != before["model"]
 
 
-def test_accuracy_on_every_back_end(bench, tmp_path, capsys):
+def test_accuracy_on_every_backend(bench, tmp_path, capsys):
     (tmp_path / "images/n07920052").mkdir(parents=True)
     shutil.copy(PHOTOS[-1], tmp_path / "images/n07920052")
     status, rows = bench("--model resnet18 --onnx --compute-accuracy --imagenet images")
-    assert (status, [row["top1"] for row in rows]) == (0, [100, 100])
+    assert status == 0
+    assert [row["top1"] for row in rows] == [100, 100]
     assert "timm:resnet18, pretrained weights timm/resnet18.a1_in1k" in capsys.readouterr().out
 
 
@@ -116,13 +121,16 @@ def test_a_factory_whose_export_fails_keeps_its_finished_rows(bench, tmp_path):
         "        return x if ids.sum() > 0 else -x\n"
     )
     status, rows = bench("--model own_model:Model --input-shape 4 --input-shape 2:int64 --onnx")
-    assert (status, [row["status"] for row in rows]) == (1, ["ok", "failed"])
+    assert status == 1
+    assert [row["status"] for row in rows] == ["ok", "failed"]
 
 
 def test_an_onnx_file(bench, dense_onnx, capsys):
-    status, rows = bench(f"--onnx-model {dense_onnx()[0].name} --batch-size 3")
-    assert (status, rows[0]["batch"], rows[0]["macs"]) == (0, 3, 256)
-    assert bench(f"--onnx-model {dense_onnx(batch=4)[0].name} --batch-size 3")[0] == 1
+    status, rows = bench(f"--model {dense_onnx()[0].name} --batch-size 3")
+    assert status == 0
+    assert rows[0]["batch"] == 3
+    assert rows[0]["macs"] == 256
+    assert bench(f"--model {dense_onnx(batch=4)[0].name} --batch-size 3")[0] == 1
     assert "must be (4, 16)" in capsys.readouterr().err
 
 
@@ -132,8 +140,32 @@ def test_tensorrt_runs_or_is_a_failed_row(tmp_path):
     )
     last = json.loads((tmp_path / "r").read_text())["rows"][-1]
     if machine.gpu():
-        assert (status, last["precision"]) == (0, "fp16")
+        assert status == 0
+        assert last["precision"] == "fp16"
         assert "tensorrt" in last["ran"].lower()
     else:
-        assert (status, last["median_ms"]) == (1, None)
+        assert status == 1
+        assert last["median_ms"] is None
         assert "needs an NVIDIA GPU" in last["reason"]
+
+
+@pytest.mark.parametrize("flag", ["--json", "--csv", "--report"])
+def test_no_output_replaces_the_model_under_any_name(run, dense_onnx, tmp_path, flag):
+    path, _ = dense_onnx()
+    before = path.read_bytes()
+    (tmp_path / "link").symlink_to(path)
+    for name in (path.name, "link"):
+        status, text = run(f"bench --device cpu --model {path.name} {flag} {name}")
+        assert status == 1
+        assert "is what this command reads" in text
+    assert path.read_bytes() == before
+
+
+def test_the_search_approximates_only_when_asked(bench, tmp_path):
+    (tmp_path / "gelu_model.py").write_text(
+        "from torch import nn\ndef make():\n    return nn.Sequential(nn.Linear(8, 8), nn.GELU())\n"
+    )
+    flags = "--model gelu_model:make --input-shape 8 --backend eager+tuned"
+    for extra, tried in [("", []), ("--approximate", ["tanh GELU"])]:
+        _, rows = bench(f"{flags} {extra}")
+        assert [step["step"] for step in rows[1]["steps"]] == tried

@@ -16,7 +16,7 @@ import torch
 import transformers
 from torch import nn
 
-from nbhelpers import OrtRunner, compare, export_onnx, quantize_int8
+from nbhelpers import OrtRunner, TrtRunner, compare, export_onnx, quantize_int8
 from nbhelpers.course.cli import main, parser
 from nbhelpers.vision import PHOTOS, load_classifier
 from trtkit import hub
@@ -39,31 +39,38 @@ def test_a_checkpoint_is_exported_and_is_then_the_files_reference(run, tuned):
     torch.save({"state_dict": state | {"criterion.weight": torch.ones(3)}}, "last.ckpt")
     own = "--weights last.ckpt --num-classes 3"
     status, text = run(f"export {TINY} {own} --batch-range 1,2,4 --out m.onnx")
-    assert (status, "passed over: criterion" in text) == (0, True), text
+    assert status == 0, text
+    assert "passed over: criterion" in text, text
     x = torch.randn(3, 3, 32, 32)
     assert compare(OrtRunner("m.onnx")(x), tuned(x))
 
     bench = "bench --device cpu --repetitions 2 --model m.onnx --reference test_resnet"
-    assert run(line := f"{bench} {own} --save out --report out/race.md")[0] == 0
-    facts = json.loads(Path("out/saved.json").read_text())
-    assert (facts["inputs"][0]["max"], facts["caveats"]) == ([4, 3, 32, 32], [])
+    line = f"{bench} {own} --save out --report out/bench.md"
+    assert run(line)[0] == 0
+    manifest = json.loads(Path("out/saved.json").read_text())
+    assert manifest["inputs"][0]["max"] == [4, 3, 32, 32]
+    assert manifest["caveats"] == []
     checksum = hashlib.sha256(Path("m.onnx").read_bytes()).hexdigest()
-    source = [facts["source"][key] for key in ("model", "command", "sha256")]
-    assert source == ["m.onnx", f"nbhelpers {line}", checksum]
-    assert checksum in Path("out/race.md").read_text()
+    assert manifest["source"]["model"] == "m.onnx"
+    assert manifest["source"]["command"] == f"nbhelpers {line}"
+    assert manifest["source"]["sha256"] == checksum
+    assert checksum in Path("out/bench.md").read_text()
     status, text = run(f"{bench} --no-pretrained --num-classes 3")
-    assert (status, "DIFFERS" in text) == (1, True)
+    assert status == 1
+    assert "DIFFERS" in text
 
 
 def test_an_int8_file_is_held_to_another_file_or_to_stored_outputs(run, dense_onnx):
-    (path, weight), x = dense_onnx(), torch.randn(64, 16)
+    path, weight = dense_onnx()
+    x = torch.randn(64, 16)
     quantize_int8(path, [x / 4], "clipped.onnx")  # calibrated on too narrow a range
     quantize_int8(path, [x], "good.onnx")
     np.save("x.npy", x)
     np.savez("y.npz", y=x @ weight)
     bench = "bench --device cpu --repetitions 2 --inputs x.npy --tolerance 0.05 --model"
     status, text = run(f"{bench} clipped.onnx")
-    assert (status, "UNCHECKED" in text) == (0, True)
+    assert status == 0
+    assert "UNCHECKED" in text
     for reference in (path.name, "y.npz"):
         assert run(f"{bench} good.onnx --reference {reference}")[0] == 0
         assert run(f"{bench} clipped.onnx --reference {reference}")[0] == 1
@@ -83,13 +90,15 @@ def test_a_checkpoint_that_does_not_fit_or_would_run_code_is_refused(run, tuned)
     ]:
         torch.save(content, "w.pt")
         status, text = run(f"export {TINY} --weights w.pt {flags} --out m.onnx")
-        assert (status, said in text) == (1, True), text
+        assert status == 1, text
+        assert said in text, text
     assert sorted(os.listdir()) == ["w.pt"]
 
 
 @pytest.mark.builder
 def test_a_program_becomes_onnx_and_then_a_plan(run):
-    model, x = nn.Sequential(nn.Linear(8, 9), nn.Softmax(1)).eval(), torch.randn(2, 8)
+    model = nn.Sequential(nn.Linear(8, 9), nn.Softmax(1)).eval()
+    x = torch.randn(2, 8)
     torch.export.save(torch.export.export(model, (x,)), "m.pt2")
     assert run("export --model m.pt2 --batch-range 1,2,8 --out m.onnx")[0] == 0
     for flags, batches in [("", [1, 2, 8]), ("--batch-size 3", [3, 3, 3])]:
@@ -97,29 +106,35 @@ def test_a_program_becomes_onnx_and_then_a_plan(run):
         assert [*Plan.load("m.plan").metadata["shapes"].values()] == [[[n, 8] for n in batches]]
     half = "--precision fp16 --keep-fp32 Softmax"
     assert run(f"build m.onnx --out m.plan --batch-range 1,4,8 {half}")[0] == 0
-    facts = Plan.load("m.plan").metadata
-    assert (facts["precision"], *facts["shapes"].values()) == ("fp16", [[1, 8], [4, 8], [8, 8]])
+    manifest = Plan.load("m.plan").metadata
+    assert manifest["precision"] == "fp16"
+    assert list(manifest["shapes"].values()) == [[[1, 8], [4, 8], [8, 8]]]
     assert run("build --model m.pt2 --out n.plan")[0] == 0
     assert "is what this command reads" in run("build m.onnx --out m.onnx --batch-size 2")[1]
 
 
 @pytest.mark.builder
 def test_build_saves_the_references_answers_and_refuses_a_wrong_file(run, dense_onnx):
-    (path, weight), x = dense_onnx(), torch.randn(4, 16)
+    path, weight = dense_onnx()
+    x = torch.randn(4, 16)
     status, text = run(f"build {path} --save out")
-    assert (status, "--batch-range" in text) == (1, True)
+    assert status == 1
+    assert "--batch-range" in text
     torch.save(x, "x.pt")
     torch.save(x @ weight, "right.pt")
     torch.save(x @ weight.T, "wrong.pt")
     line = f"build {path} --inputs x.pt --precision fp16 --save out --reference"
-    assert (run(f"{line} wrong.pt")[0], Path("out").exists()) == (1, False)
+    assert run(f"{line} wrong.pt")[0] == 1
+    assert not Path("out").exists()
     assert run(f"{line} right.pt")[0] == 0
     assert torch.equal(torch.load("out/example.pt")["outputs"][0], x @ weight)
-    facts = json.loads(Path("out/saved.json").read_text())
-    assert (facts["run"]["kind"], facts["limits"]["tolerance"]) == ("tensorrt", 0.03)
+    manifest = json.loads(Path("out/saved.json").read_text())
+    assert manifest["run"]["kind"] == "tensorrt"
+    assert manifest["limits"]["tolerance"] == 0.03
     status, text = run("verify out")
     on_a_laptop = not torch.cuda.is_available()
-    assert (status, "has not run yet" in text) == (on_a_laptop, on_a_laptop), text
+    assert status == on_a_laptop, text
+    assert ("has not run yet" in text) == on_a_laptop, text
 
 
 def test_chosen_nodes_stay_in_fp32(run):
@@ -134,7 +149,8 @@ def test_chosen_nodes_stay_in_fp32(run):
     file = OnnxFile("h.onnx")
     makers = {node.output[0]: node for node in file.model.graph.node}
     root = next(node for node in makers.values() if node.op_type == "Sqrt")
-    assert (file.precision, makers[root.input[0]].op_type) == ("fp16", "ReduceMean")
+    assert file.precision == "fp16"
+    assert makers[root.input[0]].op_type == "ReduceMean"
 
 
 def test_a_hugging_face_model_takes_one_range_and_is_the_reference_of_a_part(run):
@@ -144,16 +160,18 @@ def test_a_hugging_face_model_takes_one_range_and_is_the_reference_of_a_part(run
         "embedder"
     )
     status, text = run("export --model embedder --range input_ids=1x4,2x16,4x32 --out m.onnx")
-    assert (status, "attention_mask (1 to 4, 4 to 32)" in text) == (0, True), text
+    assert status == 0, text
+    assert "attention_mask (1 to 4, 4 to 32)" in text, text
     assert OnnxFile("m.onnx").model.graph.output[0].name == "last_hidden_state"
-    names = ["input_ids", "attention_mask"]
+    names = [value.name for value in OnnxFile("m.onnx").inputs]
     onnx.utils.extract_model("m.onnx", "part.onnx", names, ["pooler_output"])
     flags = "--reference embedder" + "".join(f" --range {n}=1x4,2x16,4x32" for n in names)
     status, text = run(f"bench --device cpu --repetitions 2 --model part.onnx {flags}")
-    assert (status, "max (4x32)" in text) == (0, True), text
+    assert status == 0, text
+    assert "max (4x32)" in text, text
 
 
-def test_real_inputs_reach_every_back_end(run):
+def test_real_inputs_reach_every_backend(run):
     Path("norm_model.py").write_text(
         "import torch\n"
         "class Model(torch.nn.Module):\n"
@@ -165,7 +183,8 @@ def test_real_inputs_reach_every_back_end(run):
     line = "bench --device cpu --model norm_model:Model --backend eager:fp16 --inputs quiet.npz"
     assert run(line)[0] == 0
     status, text = run(f"{line} --inputs loud.pt")
-    assert (status, "on check input 1" in text) == (1, True)
+    assert status == 1
+    assert "on check input 1" in text
 
 
 def test_a_label_map_is_refused_with_the_flag_that_allows_it(run):
@@ -179,7 +198,8 @@ def test_a_label_map_is_refused_with_the_flag_that_allows_it(run):
     )
     line = "export --model label_model:Model --image-size 128 --precision fp16 --out m.onnx"
     status, text = run(line)
-    assert (status, "--mismatch" in text) == (1, True), text
+    assert status == 1, text
+    assert "--mismatch" in text, text
     assert run(f"{line} --mismatch 0.01")[0] == 0
 
 
@@ -192,7 +212,8 @@ def test_accuracy_on_class_folders_of_ones_own(run, tuned):
     with pytest.warns(UserWarning, match="near chance"):
         assert run(f"{line} --json r.json")[0] == 0
     (row,) = json.loads(Path("r.json").read_text())["rows"]
-    assert (row["images"], round(row["top1"])) == (3, 33)
+    assert row["images"] == 3
+    assert round(row["top1"]) == 33
     shutil.rmtree("data/eels")
     assert "folders cats, dogs have shape (images, 2)" in run(line)[1]
 
@@ -208,7 +229,8 @@ def test_outputs_go_through_links_and_pipes_and_keep_their_mode(run, tmp_path, m
     assert run(f"{BENCH} --onnx --json link.json --csv pipe --report=~/r.html")[0] == 0
     reader.join(10)
     assert len(heard[0].splitlines()) == 3
-    assert (Path("link.json").is_symlink(), Path("real.json").stat().st_mode & 0o777) == (1, 0o600)
+    assert Path("link.json").is_symlink()
+    assert Path("real.json").stat().st_mode & 0o777 == 0o600
     assert len(json.loads(Path("real.json").read_text())["rows"]) == 2
     assert "<table" in Path("r.html").read_text()
 
@@ -222,7 +244,8 @@ def test_a_name_stays_text_in_a_report(run, dense_onnx):
     dense_onnx()[0].rename("<b>|$x$.onnx")
     for name, text in [("r.md", r"\<b\>\|\$x\$"), ("r.html", "&lt;b&gt;|$x$")]:
         status, said = run(f"bench --model '<b>|$x$.onnx' --report {name} --save 'my model'")
-        assert (status, "python 'my model/run.py'" in said) == (0, True)
+        assert status == 0
+        assert "python 'my model/run.py'" in said
         assert text in Path(name).read_text()
 
 
@@ -237,7 +260,8 @@ def test_a_name_stays_text_in_a_report(run, dense_onnx):
 )
 def test_what_cannot_work_gets_a_message(run, flags, said):
     status, text = run(f"bench {flags}")
-    assert (status, said in text) == (1, True), text
+    assert status == 1, text
+    assert said in text, text
 
 
 @pytest.mark.parametrize(
@@ -249,14 +273,19 @@ def test_what_cannot_work_gets_a_message(run, flags, said):
     ],
 )
 def test_a_wrong_row_names_a_command_for_the_same_engine(flags):
-    line = f"nbhelpers bench --backend tensorrt {flags} --save 'my model' --imagenet val --exact"
+    line = (
+        f"nbhelpers bench --backend tensorrt {flags} --save 'my model' --imagenet val --approximate"
+    )
     asked = parser().parse_args(shlex.split(line)[1:])
     asked.command_line = line
     row = {"precision": "fp16", "batch": 8, "rules": ["stem", "tanh GELU"]}
     named = parser().parse_args(shlex.split(bench_flags.fault_command(asked, row))[1:])
-    assert (named.command, model_flags.conflict(named)) == ("find-fault", None)
-    asked.precision, asked.batch_size = "fp16", asked.batch_size and [[8]]
-    its_own = {"command", "module", "usage_error", "imagenet"}  # find-fault scores nothing
+    assert named.command == "find-fault"
+    assert list(model_flags.conflicts(named)) == []
+    asked.precision = "fp16"
+    if asked.batch_size:
+        asked.batch_size = [[8]]
+    its_own = {"command", "handler", "usage_error", "imagenet", "save"}
     shared = vars(asked).keys() & vars(named).keys() - its_own
     assert {k: getattr(named, k) for k in shared} == {k: getattr(asked, k) for k in shared}
     assert named.rules == row["rules"]
@@ -278,3 +307,107 @@ def test_the_suggested_command_fails_where_bench_did(run):
     _, text = run(reason.partition("run: nbhelpers ")[2])
     assert "across its ranges: DIFFERS" in text
     assert "max (4x900)" in text
+
+
+def test_export_saves_a_cpu_folder_with_the_tasks_shapes_and_own_labels(run, tuned):
+    torch.save(tuned.state_dict(), "w.pt")
+    Path("names.txt").write_text("cat\ndog\neel\n")
+    own = "--weights w.pt --num-classes 3 --labels names.txt"
+    status, text = run(f"export {TINY} {own} --save out")
+    assert status == 0, text
+    assert text.index("Inputs: x (1 to 32, 3, 32, 32)") < text.index("Writing it as ONNX")
+    manifest = json.loads(Path("out/saved.json").read_text())
+    assert manifest["run"]["kind"] == "onnxruntime"
+    assert manifest["row"]["status"] == "not timed"
+    assert manifest["task"]["labels"] == ["cat", "dog", "eel"]
+    status, text = run("verify out")
+    assert status == 0, text
+
+
+def test_export_needs_somewhere_to_write(run):
+    with pytest.raises(SystemExit) as stopped:
+        run(f"export {TINY}")
+    assert stopped.value.code == 2
+
+
+@pytest.mark.builder
+def test_a_tensorrt_folder_is_verified_on_a_cpu(run):
+    status, text = run(f"build {TINY} --no-pretrained --save out")
+    assert status == 0, text
+    status, text = run("verify out --device cpu")
+    assert status == 0, text
+
+
+def test_a_wrong_file_is_written_only_with_no_check(run, dense_onnx):
+    path, weight = dense_onnx()
+    x = torch.randn(4, 16)
+    torch.save(x, "x.pt")
+    torch.save(x @ weight.T, "wrong.pt")
+    line = f"export {path} --inputs x.pt --reference wrong.pt --out m.onnx --save out"
+    assert run(line)[0] == 1
+    assert not Path("m.onnx").exists()
+    assert not Path("out").exists()
+    assert run(f"{line} --no-check")[0] == 0
+    assert Path("m.onnx").exists()
+    status, text = run("verify out")
+    assert status == 1
+    assert "--no-check" in text
+
+
+def test_a_file_that_cannot_be_checked_is_refused_with_the_flag_that_allows_it(run, vendor_onnx):
+    line = f"export {vendor_onnx} --out m.onnx"
+    status, text = run(line)
+    assert status == 1
+    assert "--no-check" in text
+    assert run(f"{line} --no-check")[0] == 0
+
+
+def test_an_fp16_overflow_is_refused_with_no_gpu(run):
+    Path("squaring_model.py").write_text(
+        "import torch\n"
+        "class Model(torch.nn.Module):\n"
+        "    def forward(self, x):\n"
+        "        return x / x.square().sum(1, keepdim=True).sqrt()\n"
+    )
+    torch.save(300 + torch.randn(2, 16), "x.pt")
+    status, _ = run(
+        "export --model squaring_model:Model --inputs x.pt --precision fp16 --out h.onnx"
+    )
+    assert status == 1
+    assert not Path("h.onnx").exists()
+
+
+@pytest.mark.builder
+def test_a_plan_never_replaces_the_users_json_file(run, dense_onnx):
+    path, _ = dense_onnx(batch=2)
+    Path("settings.json").write_text('{"mine": true}')
+    assert run(f"build {path} --out settings")[0] == 1
+    assert json.loads(Path("settings.json").read_text()) == {"mine": True}
+
+
+@pytest.mark.gpu
+def test_a_bare_fp32_plan_is_right_without_the_workaround_or_is_refused(run):
+    """On a GPU whose FP32 kernels overlap, ResNet-50 is wrong in most calls."""
+    line = "build --model resnet50.a1_in1k --batch-size 32"
+    status, text = run(f"{line} --out m.plan")
+    if status == 1:
+        assert "its kernels overlap. Use --save" in text
+        assert not Path("m.plan").exists()
+        status, text = run(f"{line} --save out")
+        assert status == 0, text
+        return
+    resnet = load_classifier("resnet50.a1_in1k")
+    x = resnet.photo_batch(32).cuda()
+    expected = resnet.model.cuda()(x)
+    runner = TrtRunner(Plan.load("m.plan"))
+    runner.serialize_kernels = False
+    for _ in range(25):
+        assert compare(runner(x), expected)
+
+
+@pytest.mark.gpu
+def test_build_checks_the_engine_with_every_axis_at_its_maximum(run):
+    flags = "--model torch.nn:Tanh --input-shape 16 --range input=1x4,1x16,64x256"
+    status, text = run(f"build {flags} --precision fp16 --out m.plan")
+    assert status == 0, text
+    assert "max (64x256)" in text

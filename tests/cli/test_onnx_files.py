@@ -53,7 +53,8 @@ def test_two_exports_into_one_folder_keep_their_own_weights(
 
 
 def test_a_file_in_hugging_faces_cache_converts(run, dense_onnx):
-    weight, x = with_weights_apart(dense_onnx, "blobs"), torch.randn(2, 16)
+    weight = with_weights_apart(dense_onnx, "blobs")
+    x = torch.randn(2, 16)
     os.mkdir("snapshot")
     for number, name in enumerate(["model.onnx", "model.onnx_data"]):
         os.rename(f"blobs/{name}", f"blobs/{number}")
@@ -88,7 +89,8 @@ FORMS = {
 def test_each_form_converts_to_fp16(run, form):
     FORMS[form]()
     status, text = run("export m.onnx --precision fp16 --out h.onnx")
-    assert (status, OnnxFile("h.onnx").precision) == (0, "fp16"), text
+    assert status == 0, text
+    assert OnnxFile("h.onnx").precision == "fp16", text
 
 
 def test_axes_of_one_name_share_a_range(run):
@@ -139,13 +141,16 @@ def test_the_folder_says_which_sizes_were_tried_and_which_failed(run):
 def test_a_file_is_no_reference_for_itself(run):
     write("g (float[4,4] x) => (float[4,4] y) { y = Relu(x) }")
     assert run(f"{BENCH} m.onnx --reference m.onnx --save s")[0] == 0
-    assert (saved()["unchecked"], "UNCHECKED" in run("verify s")[1]) == (True, True)
+    assert saved()["unchecked"]
+    assert "UNCHECKED" in run("verify s")[1]
 
 
-def test_a_random_model_gets_the_cause_and_a_cure(run):
+def test_a_random_model_gets_the_cause_and_a_fix(run):
     write("g (float[4,4] x) => (float[4,4] y) { n = RandomNormalLike(x) y = Add(x, n) }")
     status, text = run(f"{BENCH} m.onnx")
-    assert (status, "is random" in text, "noise an input" in text) == (1, True, True)
+    assert status == 1
+    assert "is random" in text
+    assert "noise an input" in text
 
 
 @pytest.mark.builder
@@ -156,4 +161,6 @@ def test_an_input_whose_values_set_a_shape_is_named(run):
     )
     torch.save({"masks": torch.randn(1, 1, 8, 8), "size": torch.tensor([30.0, 40.0])}, "i.pt")
     status, text = run("build m.onnx --inputs i.pt --out m.plan")
-    assert (status, "'size'" in text, "set a shape" in text) == (1, True, True), text
+    assert status == 1, text
+    assert "'size'" in text, text
+    assert "set a shape" in text, text

@@ -4,12 +4,14 @@ import pytest
 import torch
 
 from nbhelpers import NbhelpersError, cast, compare
+from trtkit.models.classifiers import find_model, load_classifier
 from trtkit.models.imagenet import ImageNetFolder, top_labels
 from trtkit.models.images import PHOTOS
-from trtkit.models.classifiers import find_model, load_classifier
 
 _, CAMERA, CAT, COFFEE = PHOTOS
-TRIPOD, EGYPTIAN_CAT, ESPRESSO = "n04485082", "n02124075", "n07920052"
+TRIPOD = "n04485082"
+EGYPTIAN_CAT = "n02124075"
+ESPRESSO = "n07920052"
 
 
 @pytest.fixture(scope="module")
@@ -60,7 +62,8 @@ def test_splits_are_not_taken_for_classes(tmp_path, train, test):
 def test_a_class_may_be_called_train_or_hold_folders(tmp_path):
     fill(tmp_path, dict.fromkeys(["train/a.png", "bus/day/a.png", "bus/night/a.png"], CAT))
     folder = ImageNetFolder(tmp_path, None, own_classes=True)
-    assert (folder.classes, [label for _, label in folder.samples]) == (["bus", "train"], [0, 0, 1])
+    assert folder.classes == ["bus", "train"]
+    assert [label for _, label in folder.samples] == [0, 0, 1]
 
 
 def test_chance_accuracy_warns_and_nan_scores_nothing(resnet, tmp_path):
@@ -102,7 +105,8 @@ def test_nested_and_upper_case_folders_count_and_dead_links_are_reported(tmp_pat
 def test_untrained_models_do_not_magnify_rounding(name):
     torch.manual_seed(0)
     classifier = load_classifier(name, pretrained=False)
-    x, rounded = classifier.photo_batch(8), cast(cast(classifier.model, torch.half), torch.float)
+    x = classifier.photo_batch(8)
+    rounded = cast(cast(classifier.model, torch.half), torch.float)
     expected = classifier.model(x)
     compare(rounded(x), expected, tolerance=0.005).require()
     assert not compare(expected.roll(1, 0), expected, tolerance=0.1)
