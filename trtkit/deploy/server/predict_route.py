@@ -89,10 +89,11 @@ class PredictRoute:
 
     async def _answer_task_texts(self, task: TaskService, fields: Fields) -> dict[str, object]:
         wanted = fields.get("outputs", [])
-        names = self._model.outputs
+        further = [name for name in self._model.outputs if name != task.pipeline.output]
+        names = [task.pipeline.output, *further]
         if not isinstance(wanted, list) or any(name not in names for name in wanted):
             raise Refused(422, f"outputs must be a list of names from {names}.", "outputs")
-        others = tuple(name for name in names if name in wanted and name != task.pipeline.output)
+        others = tuple(name for name in further if name in wanted)
         texts = read_texts_or_pairs(fields, most=MAX_TEXTS if others else MAX_TASK_TEXTS)
         result = await task.run_texts(texts, truncate=wants_truncation(fields), outputs=others)
         return _task_reply(task, result)
