@@ -145,7 +145,8 @@ def code_of(notebook):
 @pytest.fixture(scope="module")
 def widgets(page, course):
     """Run notebook 01 down to its upload, and 05's picker, in one kernel to import only once."""
-    first, zoo = code_of("01_resnet50_torch_tensorrt"), code_of("05_model_zoo")
+    first = code_of("01_resnet50_torch_tensorrt")
+    zoo = code_of("05_model_zoo")
     end = next(n for n, cell in enumerate(first) if UPLOAD in cell)
     cells = [*first[: end + 1], zoo[0], next(cell for cell in zoo if BENCHMARK in cell), OWN_CELL]
     notebook = new_notebook(cells=[*map(new_code_cell, cells)], metadata=KERNEL)

@@ -2,9 +2,9 @@
 
 import ast
 import csv
-import json
 
 import matplotlib.pyplot as plt
+import nbformat
 import pandas as pd
 import pytest
 import torch
@@ -13,8 +13,8 @@ from trtkit.paths import NOTEBOOKS
 
 
 def function_of(notebook, name):
-    cells = json.loads((NOTEBOOKS / notebook).read_bytes())["cells"]
-    (source,) = (text for cell in cells if f"def {name}(" in (text := "".join(cell["source"])))
+    cells = nbformat.read(NOTEBOOKS / notebook, 4).cells
+    (source,) = (cell.source for cell in cells if f"def {name}(" in cell.source)
     body = [node for node in ast.parse(source).body if isinstance(node, ast.FunctionDef)]
     names = {"plt": plt}
     exec(compile(ast.Module(body, []), notebook, "exec"), names)
@@ -35,7 +35,8 @@ def test_in_a_crowd_each_label_stays_at_a_corner_of_its_box():
     boxes = [(40 + n / 4, 40, 10, 20) for n in range(12)]
     for label, (left, top, width, height) in zip(labels_of(boxes), boxes, strict=True):
         x, y = label.get_position()
-        assert x in (left, left + width) and y in (top, top + height)
+        assert x in (left, left + width)
+        assert y in (top, top + height)
 
 
 def test_the_labels_of_two_small_boxes_do_not_hide_each_other():
@@ -53,7 +54,8 @@ def test_the_labels_file_has_every_row_and_each_failures_reason(tmp_path):
     with path.open(encoding="utf-8-sig", newline="") as file:
         good, failed = csv.DictReader(file)
     assert good == {key: str(value) for key, value in rows[0].items()} | {"error": ""}
-    assert (failed["file"], failed["error"]) == (r"/not-utf-8-\udcff.jpg", rows[1]["error"])
+    assert failed["file"] == r"/not-utf-8-\udcff.jpg"
+    assert failed["error"] == rows[1]["error"]
 
 
 def test_the_audit_allows_rounding_near_zero_and_no_wrong_score():

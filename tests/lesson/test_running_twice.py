@@ -18,7 +18,8 @@ def test_no_cell_that_times_with_autograd_keeps_its_activations(monkeypatch):
     for name in ("synchronize", "reset_peak_memory_stats", "max_memory_allocated"):
         monkeypatch.setattr(torch.cuda, name, lambda: 0)
 
-    model, x = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 4)), torch.randn(2, 4)
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 4))
+    x = torch.randn(2, 4)
     scope = {"model": model, "x": x, "expected": model(x).detach(), "compare": compare}
     scope |= {"torch": torch, "time": time, "results": SimpleNamespace(notes={})}
     activations = []
