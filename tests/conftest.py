@@ -34,10 +34,12 @@ def no_warm_up(request, monkeypatch):
 
 @pytest.fixture(autouse=True, scope="session")
 def exporters_tables_are_built_once():
-    """PyTorch lists its operators and their translations anew for each export, in about a second.
+    """PyTorch lists its operators and their translations anew for each export.
 
-    The tests export many hundreds of times, so these three patches of its private parts save
-    minutes. If a release of PyTorch breaks one, delete it: the tests only become slower.
+    These three patches of its private parts save 0.3 s of each of the tests' hundreds of exports:
+    export/test_validate.py takes 8 s with them and 27 s without. If a release of PyTorch breaks
+    one, delete it: the tests only become slower.
+
     The notebooks, and commands in a process of their own, run the exporter as it comes.
     """
     from torch._export import utils

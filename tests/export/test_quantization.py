@@ -160,22 +160,33 @@ def test_with_no_data_or_no_judge_it_is_refused_before_any_work():
             benchmark(model, x, backends=["tensorrt:int8"], **options, **QUICK)
 
 
-def test_a_benchmark_takes_quantized_backends_with_the_rules_and_saves_how(tmp_path, monkeypatch):
-    from trtkit.bench import autotune as tuned
-    from trtkit.deploy.save import Keeper
-
-    whole = Keeper.keep_fastest  # keep each rule and the last row, whichever is quicker here
-    monkeypatch.setattr(Keeper, "keep_fastest", lambda k, tried, r: whole(k, tried[-1:], r))
-    monkeypatch.setattr(tuned, "MIN_GAIN", -1000)
+def benchmark_quantized(backends, **options):
+    """Return the rows after the reference's, for a model that the rule "unread" rewrites."""
     model, call = first_token()
-    backends = ["eager+tuned:int8", "eager:fp8", "onnxruntime+tuned:int8"]
-    options = {"calibration": [call(), call()], "tolerance": 0.2, "search_seconds": 1, **QUICK}
-    rows = benchmark(model, call(), backends=backends, save=tmp_path / "s", **options).rows[1:]
-    assert [(row["status"], row["precision"], row["proof"]) for row in rows] == [
-        ("ok", precision, "seen") for precision in ("int8", "fp8", "int8")
-    ], rows
-    assert [row.get("rules") for row in rows] == [["unread"], None, ["unread"]]
-    assert all(row["error"] > 0.005 for row in rows)
+    options |= {"calibration": [call(), call()], "tolerance": 0.2, "search_seconds": 1, **QUICK}
+    return benchmark(model, call(), backends=backends, **options).rows[1:]
+
+
+@pytest.mark.parametrize(
+    ("backend", "precision", "rules"),
+    [
+        ("eager+tuned", "int8", ["unread"]),
+        ("eager", "fp8", None),
+        ("onnxruntime+tuned", "int8", ["unread"]),
+    ],
+)
+def test_a_benchmark_quantizes_with_the_rules(backend, precision, rules, monkeypatch):
+    monkeypatch.setattr("trtkit.bench.autotune.MIN_GAIN", -1000)  # keep each rule, however slow
+    (row,) = benchmark_quantized([f"{backend}:{precision}"])
+    assert row["status"] == "ok", row
+    assert row["precision"] == precision
+    assert row["proof"] == "seen"
+    assert row.get("rules") == rules
+    assert row["error"] > 0.005
+
+
+def test_a_saved_folder_says_how_it_was_calibrated_and_judged(tmp_path):
+    benchmark_quantized(["onnxruntime:int8"], save=tmp_path / "s")
     assert json.loads((tmp_path / "s/saved.json").read_text())["caveats"] == [
         "Calibrated to int8 on the peaks of 48 samples.",
         "It was judged by a stated tolerance of 0.2, on 24 samples.",
@@ -230,13 +241,8 @@ def test_export_calibrates_a_file_on_files(run, dense_onnx):
 @pytest.mark.gpu
 @pytest.mark.parametrize("precision", ["int8", "fp8"])
 @pytest.mark.parametrize("backend", ["tensorrt", "torch.compile"])
-def test_eight_bits_run_on_the_gpu_and_are_saved(backend, precision, tmp_path, monkeypatch):
-    from nbhelpers.course.cli import main
-    from trtkit.deploy.save import Keeper
-
+def test_eight_bits_run_on_the_gpu_and_are_saved(backend, precision, tmp_path, run):
     skip_before_ada(precision)
-    whole = Keeper.keep_fastest
-    monkeypatch.setattr(Keeper, "keep_fastest", lambda k, tried, r: whole(k, tried[-1:], r))
     model, call = first_token()
     typical = [call(1024)]  # 32 samples miss the peaks of other calls, which are then clipped
     options = {"calibration": typical, "tolerance": 0.2, "save": tmp_path / "s", "seconds": 0.01}
@@ -245,7 +251,8 @@ def test_eight_bits_run_on_the_gpu_and_are_saved(backend, precision, tmp_path, m
     assert row["precision"] == precision, row
     assert row.get("saved"), row
     assert row["error"] > 0.005
-    assert main(["verify", str(tmp_path / "s")]) == 0
+    status, text = run("verify s")
+    assert status == 0, text
 
 
 @pytest.mark.gpu

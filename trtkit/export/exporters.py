@@ -13,7 +13,7 @@ from torch.export import ExportedProgram
 
 from trtkit.errors import BuildFailed, WrongAnswer
 from trtkit.export import plain_onnx
-from trtkit.export.calls import Flat, Inputs, Model, arguments  # noqa: F401
+from trtkit.export.calls import Inputs, Model, arguments
 from trtkit.export.inputs import ModelInputs, Shapes
 from trtkit.export.onnx_file import SHAPES_KEY, OnnxFile
 from trtkit.export.tracing import Trace, runnable

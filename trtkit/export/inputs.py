@@ -200,21 +200,6 @@ def _is_valid_axis(low: int, best: int, high: int) -> bool:
     return 1 <= low <= best <= high < 2**31
 
 
-def follow(ranges: Shapes, examples: Mapping[str, Sequence[int]]) -> Shapes:
-    """Add a range for each input that has none, and has a dynamic axis's place and size."""
-    shared = {}
-    for name, shapes in ranges.items():
-        for axis, (size, *limits) in enumerate(zip(examples.get(name, ()), *shapes, strict=False)):
-            if limits[0] != limits[2]:
-                shared[axis, size] = limits
-    followed = dict(ranges)
-    for name, shape in examples.items():
-        if name not in ranges and any(place in shared for place in enumerate(shape)):
-            axes = [shared.get((axis, size), [size] * 3) for axis, size in enumerate(shape)]
-            followed[name] = [list(sizes) for sizes in zip(*axes, strict=True)]
-    return followed
-
-
 def check_against(ranges: Shapes, inputs: Mapping[str, Sequence[int]]) -> None:
     """Check ranges against a model's inputs.
 

@@ -222,7 +222,7 @@ class Trace:
 
 
 @overload
-def runnable(model: ExportedProgram) -> torch.nn.Module: ...  # type: ignore[overload-overlap]
+def runnable(model: ExportedProgram) -> torch.nn.Module: ...
 @overload
 def runnable(model: T) -> T: ...
 def runnable(model: object) -> object:

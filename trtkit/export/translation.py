@@ -129,7 +129,7 @@ def _name_outputs(graph: ir.Graph, names: list[str], input_names: list[str]) -> 
     taken = {*input_names, *graph.initializers}
     for value, name in zip(graph.outputs, names, strict=False):
         if not name and value.name in taken:
-            name = value.name
+            name = value.name or ""
         if not name or value.producer() is None:
             continue
         while name in taken:
