@@ -17,8 +17,9 @@ from torch import nn
 
 from nbhelpers import Metric, benchmark, compare
 from nbhelpers.course.cli import main
-from trtkit.deploy import save as keep
-from trtkit.runtime import engine as runtime
+from trtkit.deploy import save
+from trtkit.deploy.manifest import checksum
+from trtkit.runtime import engine
 
 QUICK = {"device": "cpu", "repetitions": 3, "seconds": 0.01, "backends": []}
 STORED = Path(__file__).parents[1] / "stored"
@@ -28,15 +29,19 @@ def load(folder):
     return runpy.run_path(str(folder / "run.py"), run_name="__main__")["model"]
 
 
-def facts_of(folder):
+def manifest_of(folder):
     return json.loads((folder / "saved.json").read_text())
 
 
 @pytest.fixture
 def last_wins(monkeypatch):
     """Offer only the last variant for saving, since a test must not depend on speed."""
-    whole = keep.Keeper.keep_fastest
-    monkeypatch.setattr(keep.Keeper, "keep_fastest", lambda k, tried, r: whole(k, tried[-1:], r))
+    choose = save._fastest_as_saved
+
+    def choose_last(request, candidates, scratch):
+        return choose(request, candidates[-1:], scratch)
+
+    monkeypatch.setattr(save, "_fastest_as_saved", choose_last)
 
 
 @pytest.mark.parametrize(
@@ -55,7 +60,7 @@ def test_it_runs_by_itself_by_name_and_refuses_misfits(
     turned = dict(reversed(inputs(2, 6).items()))
     row = benchmark(model, turned, shapes=shapes, save=folder, **options).rows[-1]
     assert row.get("saved"), row
-    facts = facts_of(folder)
+    facts = manifest_of(folder)
     assert facts["run"]["cuda_graph"] == row["cuda_graph"] == (device == "cuda")
     assert [(x["name"], x["max"]) for x in facts["inputs"]] == [(n, [4, 12]) for n in shapes]
     assert "torch==" in (folder / "requirements.txt").read_text()
@@ -75,11 +80,11 @@ def test_it_runs_by_itself_by_name_and_refuses_misfits(
 
 
 def test_it_runs_where_the_package_cannot_be_imported(masked):
-    script = "import runpy, sys; sys.modules['nbhelpers'] = None\n"
+    script = "import runpy, sys; sys.modules['nbhelpers'] = sys.modules['trtkit'] = None\n"
     script += "runpy.run_path('run.py', run_name='__main__')"
     said = subprocess.check_output([sys.executable, "-c", script], cwd=masked, text=True)
     assert "gives the expected output" in said
-    assert (masked / "runtime.py").read_bytes() == Path(runtime.__file__).read_bytes()
+    assert (masked / "_trtkit/runtime/engine.py").read_bytes() == Path(engine.__file__).read_bytes()
 
 
 def test_a_compiled_model_with_no_cuda_graph_is_saved(tmp_path, last_wins, monkeypatch):
@@ -102,8 +107,12 @@ def test_a_compiled_model_with_no_cuda_graph_is_saved(tmp_path, last_wins, monke
 def test_its_check_is_as_strict_as_compare(masked, tmp_path, spoil, capsys):
     folder = shutil.copytree(masked, tmp_path / "out")
     example = torch.load(folder / "example.pt")
-    spoil((case := example["others"][-1])["outputs"])
+    case = example["others"][-1]
+    spoil(case["outputs"])
     torch.save(example, folder / "example.pt")
+    manifest = manifest_of(folder)
+    manifest["checksums"]["example.pt"] = checksum(folder / "example.pt")
+    (folder / "saved.json").write_text(json.dumps(manifest))
     with pytest.raises(AssertionError, match=f"has changed on {case['name']}"):
         load(folder)
     assert main(["verify", str(folder)]) == 1
@@ -124,7 +133,8 @@ def masked(tmp_path_factory):
 def test_verify_says_what_a_folder_lacks(masked, tmp_path, capsys):
     folder = shutil.copytree(masked, tmp_path / "out")
     (folder / "model.pt2").unlink()
-    assert [main(["verify", str(place)]) for place in (folder, tmp_path)] == [1, 1]
+    assert main(["verify", str(folder)]) == 1
+    assert main(["verify", str(tmp_path)]) == 1
     said = capsys.readouterr().err
     assert "lacks model.pt2" in said
     assert "no saved.json" in said
@@ -138,17 +148,19 @@ def test_a_file_that_is_its_own_reference_is_unchecked_until_it_has_another(
         benchmark(path, x, reference=reference, save=folder, **QUICK)
         assert main(["verify", str(folder)]) == 0
         said = capsys.readouterr().out
-        assert ("UNCHECKED" in said, "agrees" in said) == (unchecked, not unchecked)
-        assert ("UNCHECKED" in str(facts_of(folder)["caveats"])) == unchecked
-    checksum = hashlib.sha256(path.read_bytes()).hexdigest()
-    assert facts_of(folder)["source"]["sha256"] == checksum
-    assert checksum in (folder / "report.md").read_text()
+        assert ("UNCHECKED" in said) == unchecked
+        assert ("agrees" in said) != unchecked
+        assert ("UNCHECKED" in str(manifest_of(folder)["caveats"])) == unchecked
+    digest = hashlib.sha256(path.read_bytes()).hexdigest()
+    assert manifest_of(folder)["source"]["sha256"] == digest
+    assert digest in (folder / "report.md").read_text()
 
 
 def test_a_boolean_output_stays_boolean(tmp_path):
     text = '<ir_version: 9, opset_import: ["": 18]> g (float[8] x) => (bool[8] keep) '
     onnx.save(onnx.parser.parse_model(text + "{y = Neg(x) keep = Less(y, x)}"), tmp_path / "m.onnx")
-    benchmark(tmp_path / "m.onnx", x := torch.randn(8), save=tmp_path / "out", **QUICK)
+    x = torch.randn(8)
+    benchmark(tmp_path / "m.onnx", x, save=tmp_path / "out", **QUICK)
     (keep,) = load(tmp_path / "out")(x)
     assert torch.equal(~keep, x <= 0)
 
@@ -161,7 +173,8 @@ def test_only_answers_that_a_metric_excused_replace_the_references(tmp_path, las
         "score": Metric("f1", lambda fn, x: 90.0, limit=1),
     }
     row = benchmark(model, quiet, check_inputs=[loud], save=folder, **options).rows[-1]
-    assert (row["status"], folder.exists()) == ("wrong", False)  # FP16 gives zeros for it
+    assert row["status"] == "wrong"  # FP16 gives zeros for it
+    assert not folder.exists()
 
     benchmark(model, quiet, check_inputs=[quiet * 0 + 1], tolerance=1e-6, save=folder, **options)
     example = torch.load(folder / "example.pt")
@@ -177,7 +190,7 @@ def test_sizes_that_the_model_cannot_take_are_listed_and_refused(tmp_path):
     shapes = {"x": ((1, 1, 32, 32), (1, 1, 64, 64), (1, 1, 128, 128))}
     model, folder = Does(skip_connection), tmp_path / "out"
     benchmark(model, torch.randn(1, 1, 64, 64), shapes=shapes, save=folder, **QUICK)
-    assert facts_of(folder)["inputs"][0]["multiple_of"] == [1, 1, 4, 4]
+    assert manifest_of(folder)["inputs"][0]["multiple_of"] == [1, 1, 4, 4]
     assert "multiples of" in (folder / "report.md").read_text()
     sides = [case["inputs"][0].shape[2:] for case in torch.load(folder / "example.pt")["others"]]
     assert any(height != width for height, width in sides)
@@ -214,8 +227,18 @@ def test_outputs_keep_their_places_and_a_new_one_comes_last(tmp_path):
 
 @pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_text("")])
 def test_verify_fails_where_run_py_would(masked, tmp_path, damage):
-    damage(shutil.copytree(masked, tmp_path / "out") / "check.py")
+    damage(shutil.copytree(masked, tmp_path / "out") / "_trtkit/measure/compare.py")
     assert main(["verify", str(tmp_path / "out")]) == 1
+
+
+def test_a_damaged_model_file_fails_verify_and_run_py(masked, tmp_path, capsys):
+    folder = shutil.copytree(masked, tmp_path / "out")
+    with (folder / "model.pt2").open("ab") as file:
+        file.write(b"\0")
+    assert main(["verify", str(folder)]) == 1
+    assert "model.pt2 is damaged" in capsys.readouterr().err
+    with pytest.raises(ValueError, match="is damaged"):
+        load(folder)
 
 
 def test_a_metric_gets_a_saved_files_one_output_as_a_tensor(dense_onnx, tmp_path):
@@ -252,9 +275,3 @@ def test_a_folder_of_the_second_release_keeps_its_positions_when_saved_over(scor
         assert isinstance(answer, list)
         assert compare(answer, model(tokens, weights))
     assert main(["verify", str(folder)]) == 0
-
-
-def test_a_folder_that_the_second_release_set_aside_as_it_was_killed_is_found(tmp_path):
-    shutil.copytree(STORED / "saved_with_ranges", tmp_path / ".kept.replaced")
-    assert main(["verify", str(tmp_path / "kept")]) == 0
-    assert [path.name for path in tmp_path.glob("*kept*")] == ["kept"]

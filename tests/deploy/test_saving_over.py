@@ -50,7 +50,7 @@ def saved(versions, tmp_path):
 
 def test_the_users_files_and_requirements_are_kept(saved, dense_onnx, tmp_path):
     with (saved / "requirements.txt").open("a") as file:
-        file.write("litserve==0.2.19\n")
+        file.write("flask==3.1.0\n")
     (saved / "kernels-2x8.bin").write_bytes(b"compiled for the old engine")
     path, _ = dense_onnx(save_as_external_data=True, location="weights.bin", size_threshold=0)
     assert benchmark(path, torch.randn(2, 16), save=saved, **QUICK).rows[0]["saved"]
@@ -58,11 +58,11 @@ def test_the_users_files_and_requirements_are_kept(saved, dense_onnx, tmp_path):
     assert not {"model.pt2", "kernels-2x8.bin", on_disk.WORK} & set(os.listdir(saved))
     lines = (saved / "requirements.txt").read_text().split()
     assert [line.partition("==")[0] for line in lines].count("torch") == 1
-    assert "litserve==0.2.19" in lines
+    assert "flask==3.1.0" in lines
     assert main(["verify", str(saved)]) == 0
 
 
-@pytest.mark.parametrize("name", ["run.py", "check.py", "runtime.py", "report.md"])
+@pytest.mark.parametrize("name", ["run.py", "check.py", "report.md"])
 def test_an_edited_file_and_a_file_of_the_same_name_are_never_replaced(saved, tmp_path, name):
     with (saved / name).open("a") as script:
         script.write("# mine\n")
@@ -73,6 +73,23 @@ def test_an_edited_file_and_a_file_of_the_same_name_are_never_replaced(saved, tm
         with pytest.raises(NbhelpersError, match=said):
             benchmark(nn.ReLU(), torch.ones(2), save=folder, **QUICK)
         assert contents(folder) == before
+
+
+@pytest.mark.parametrize("name", ["model.pt2", "_trtkit/runtime/engine.py"])
+def test_a_changed_model_or_module_is_never_replaced(saved, name):
+    with (saved / name).open("ab") as file:
+        file.write(b"# mine\n")
+    before = contents(saved)
+    with pytest.raises(NbhelpersError, match="Move it away"):
+        benchmark(nn.ReLU(), torch.ones(2), save=saved, **QUICK)
+    assert contents(saved) == before
+
+
+def test_a_server_that_the_user_edited_or_brought_is_kept(saved):
+    (saved / "server.py").write_text("mine")
+    for _ in range(2):  # after the first save, saved.json no longer lists it
+        assert benchmark(nn.ReLU(), torch.ones(2), save=saved, **QUICK).rows[0]["saved"]
+        assert (saved / "server.py").read_text() == "mine"
 
 
 def test_an_older_folders_files_are_kept_since_edits_cannot_be_told(versions, tmp_path):
@@ -92,13 +109,14 @@ def test_a_save_never_replaces_the_file_that_it_reads(versions, tmp_path, run):
     assert contents(folder) == before
 
 
-def test_a_failed_back_end_or_another_save_under_way_leaves_the_last(saved):
+def test_a_failed_backend_or_another_save_under_way_leaves_the_last(saved):
     before, failing = contents(saved), QUICK | {"backends": ["tensorrt"]}
     row = benchmark(nn.ReLU(), torch.ones(2), save=saved, **failing).rows[0]
     assert "left as it was" in row["save_error"]
     with FileLock(saved / on_disk.WORK / "lock"):
         (row,) = benchmark(nn.ReLU(), torch.ones(2), save=saved, **QUICK).rows
-    assert (row["saved"], "Another save" in row["save_error"]) == (False, True)
+    assert not row["saved"]
+    assert "Another save" in row["save_error"]
     assert contents(saved) == before
 
 
@@ -112,7 +130,8 @@ def full():
 
 def replace_and_stop(folder, staging, step, stop):
     """In a child that works inside `folder`, stop at one change to the disk, if it comes."""
-    if not (pid := os.fork()):
+    pid = os.fork()
+    if not pid:
         changes = itertools.count()
         try:
             os.chdir(folder)
@@ -125,7 +144,9 @@ def replace_and_stop(folder, staging, step, stop):
 
 @pytest.mark.parametrize("stop", [killed, full])
 def test_a_save_stopped_at_any_step_leaves_the_old_or_the_new(saved, versions, tmp_path, stop):
-    fewer = shutil.ignore_patterns("check.py", "example.pt", "re*")  # each file adds steps
+    # Each file adds steps. One module of _trtkit stays, as a file in a subfolder.
+    skipped = ("check.py", "server.py", "example.pt", "re*", "deploy", "measure", "models")
+    fewer = shutil.ignore_patterns(*skipped, "runtime", "__*")
     saved = shutil.copytree(saved, tmp_path / "old", ignore=fewer)
     second = shutil.copytree(versions[1], tmp_path / "new", ignore=fewer)
     old, new, seen = contents(saved), contents(second) | MINE, set()
@@ -142,7 +163,8 @@ def test_a_save_stopped_at_any_step_leaves_the_old_or_the_new(saved, versions, t
         on_disk.recover(folder)
         assert contents(folder) == found, step
         assert not [p for p in folder.iterdir() if p.is_symlink() or p.name.startswith(".")], step
-    assert (seen, contents(folder)) == ({False, True}, new)
+    assert seen == {False, True}
+    assert contents(folder) == new
 
 
 def test_a_file_system_with_no_links_is_still_saved_to(saved, versions, tmp_path, monkeypatch):

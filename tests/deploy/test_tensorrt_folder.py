@@ -17,8 +17,8 @@ from awkward_models import RIGHT
 
 from nbhelpers import TrtRunner, compare, export_onnx
 from nbhelpers.course.cli import main
-from nbhelpers.course.doctor import RTX_CARDS
 from trtkit import machine
+from trtkit.deploy.folder import rehash_plan
 from trtkit.measure.tensors import tensors_in
 from trtkit.runtime.plan import Plan
 
@@ -78,6 +78,12 @@ def test_a_folder_describes_its_engine_without_running_it(folder):
     assert Plan.load(folder / "model.plan").metadata["shapes"]["ids"][2] == [24, 16]
 
 
+@pytest.mark.builder
+def test_its_onnx_file_runs_on_the_cpu_and_says_so(folder, capsys):
+    assert main(["verify", str(folder), "--device", "cpu"]) == 0
+    assert "The GPU engine is NOT being run" in capsys.readouterr().out
+
+
 @pytest.mark.gpu
 def test_any_batch_and_layout_gives_new_tensors_of_the_right_types(folder, runtime):
     model, calls = open_as(runtime, folder), [inputs(batch) for batch in (4, 1, 24, 4, 1)]
@@ -133,7 +139,8 @@ def test_an_engine_with_a_branch_takes_both_ways(tmp_path, runtime):
 def test_a_folder_is_rebuilt_by_its_own_command(dense_onnx, tmp_path, monkeypatch, capsys):
     assert main(["build", str(dense_onnx(batch=4)[0]), "--save", f"{tmp_path}/out"]) == 0
     monkeypatch.chdir(tmp_path / "out")
-    Path("model.plan").write_bytes(b"for another card")
+    Path("model.plan").write_bytes(b"for another GPU")
+    rehash_plan(Path())
     rebuild = json.loads(Path("saved.json").read_text())["run"]["rebuild"]
     assert main(["verify", "."]) == 1
     assert rebuild in capsys.readouterr().err
@@ -149,10 +156,11 @@ def test_a_folder_built_with_the_gpu_hidden_is_verified_with_it(tmp_path, monkey
     hidden = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
     subprocess.run([sys.executable, *command, folder], env=hidden, check=True)
     facts = json.loads((folder / "saved.json").read_text())
-    assert (facts["gpu"], "has not run yet" in facts["caveats"][0]) == (None, True)
+    assert facts["gpu"] is None
+    assert "has not run yet" in facts["caveats"][0]
     monkeypatch.chdir(folder)
     status = main(["verify", "."])
-    if status and machine.gpu()[1] not in RTX_CARDS:  # such a plan is promised only to RTX cards
+    if status and "RTX" not in machine.gpu().name:  # such a plan is promised only to RTX GPUs
         assert "is for another TensorRT or GPU" in capsys.readouterr().err
         warnings.warn("This card refused the portable plan, so it was rebuilt.", stacklevel=1)
         assert main(shlex.split(facts["run"]["rebuild"])[1:]) == 0

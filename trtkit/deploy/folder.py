@@ -6,7 +6,6 @@ new. Whenever the process is killed, every name in the folder belongs to the sam
 """
 
 import errno
-import hashlib
 import json
 import os
 import re
@@ -14,38 +13,28 @@ import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock, Timeout
 
+from trtkit.deploy.manifest import (
+    EXAMPLES,
+    MANIFEST,
+    Manifest,
+    checksum,
+    fingerprint,
+    read_manifest,
+)
 from trtkit.errors import BadInput
 from trtkit.paths import atomic_write
 
-MANIFEST, TOKENIZER, WORK = "saved.json", "tokenizer.json", ".saving"
-MODEL_FILES = ("model.onnx", "model.plan", "model.plan.json", "model.pt2", "example.pt")
+WORK = ".saving"
+SERVER = "server.py"
+MODEL_FILES = ("model.onnx", "model.plan", "model.plan.json", "model.pt2", EXAMPLES)
+# Only earlier releases wrote runtime.py and ort_session.py.
 EDITABLE = ("run.py", "check.py", "runtime.py", "ort_session.py", "report.md")
-RESERVED = (MANIFEST, "requirements.txt", *EDITABLE, *MODEL_FILES)
+RESERVED = (MANIFEST, "requirements.txt", "run.py", "check.py", "report.md", *MODEL_FILES)
 # The compiled kernels that run.py adds, under their name of today and that of earlier releases.
 KERNELS = re.compile(r"[0-9a-f]{32}\.kernels|kernels(-[\dx]*)*\.bin")
-
-
-def read_manifest(folder: Path) -> dict[str, Any]:
-    """Return saved.json, or nothing if the folder has none that can be read."""
-    with suppress(OSError, ValueError):
-        manifest = json.loads((folder / MANIFEST).read_bytes())
-        if isinstance(manifest, dict) and isinstance(manifest.get("files"), list):
-            return manifest
-    return {}
-
-
-def fingerprint(script: Path) -> str:
-    return hashlib.sha256(b"\n".join(script.read_bytes().splitlines())).hexdigest()
-
-
-def checksum(path: Path) -> str:
-    """Return the SHA-256 of a file."""
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def is_rebuild(source: Path, plan: Path) -> bool:
@@ -64,7 +53,15 @@ def rehash_plan(folder: Path) -> None:
         atomic_write(folder / MANIFEST, json.dumps(manifest, indent=1).encode())
 
 
+def has_own_server(folder: Path) -> bool:
+    """Say whether the folder has a server.py that its owner put there, or has edited."""
+    path = folder / SERVER
+    saved = fingerprints_in(read_manifest(folder)).get(SERVER)
+    return os.path.lexists(path) and not (path.is_file() and fingerprint(path) == saved)
+
+
 def files_in(root: Path) -> set[str]:
+    """Return the relative path of each file under `root`."""
     return {path.relative_to(root).as_posix() for path in root.rglob("*") if path.is_file()}
 
 
@@ -80,13 +77,13 @@ def require_replaceable(folder: Path, names: Iterable[str] = RESERVED) -> None:
                 "Move it away, or save to another folder."
             )
     for name, recorded in fingerprints_in(read_manifest(folder)).items():
-        if (folder / name).exists() and fingerprint(folder / name) != recorded:
-            edited = folder / name
-            raise BadInput(f"{edited} has been edited. Move it away, or save to another folder.")
+        path = folder / name
+        if name != SERVER and path.exists() and fingerprint(path) != recorded:
+            raise BadInput(f"{path} has been edited. Move it away, or save to another folder.")
     for name, recorded in read_manifest(folder).get("checksums", {}).items():
-        if (folder / name).exists() and checksum(folder / name) != recorded:
-            changed = folder / name
-            raise BadInput(f"{changed} has changed. Move it away, or save to another folder.")
+        path = folder / name
+        if path.exists() and checksum(path) != recorded:
+            raise BadInput(f"{path} has changed. Move it away, or save to another folder.")
 
 
 def require_unread(folder: Path, read: Iterable[Path]) -> None:
@@ -97,7 +94,7 @@ def require_unread(folder: Path, read: Iterable[Path]) -> None:
             raise BadInput(f"{path} is what this command reads. Save to another folder.")
 
 
-def fingerprints_in(manifest: dict[str, Any]) -> dict[str, str]:
+def fingerprints_in(manifest: Manifest) -> dict[str, str]:
     """Return the hash of each file that a user may edit. Earlier releases kept run.py's at most."""
     script = {"run.py": manifest["run_sha256"]} if "run_sha256" in manifest else {}
     return manifest.get("fingerprints", script)
@@ -105,9 +102,6 @@ def fingerprints_in(manifest: dict[str, Any]) -> dict[str, str]:
 
 def recover(folder: Path) -> None:
     """Clear up after a save that was killed, unless the folder is read-only or being saved."""
-    aside = folder.resolve().parent / f".{folder.resolve().name}.replaced"
-    if aside.is_dir() and not folder.exists():  # where the second release kept the old save
-        aside.rename(folder.resolve())
     if (folder / WORK).is_dir():
         with suppress(OSError, BadInput), _work_folder(folder):
             pass
@@ -142,9 +136,12 @@ def replace_with(folder: Path, staging: Path) -> None:
 
 def _saved_files(folder: Path) -> set[str]:
     """Return the files that are there of an earlier save, with the kernels that run.py added."""
-    if not (manifest := read_manifest(folder)):
+    manifest = read_manifest(folder)
+    if not manifest:
         return set()
     names = {MANIFEST, "requirements.txt", *manifest["files"]}
+    if has_own_server(folder):
+        names.discard(SERVER)
     names = {name for name in names if not Path(name).anchor and ".." not in Path(name).parts}
     paths = [folder / name for name in names]
     paths += [inner for path in paths for inner in path.rglob("*")]
@@ -167,7 +164,8 @@ def _work_folder(folder: Path) -> Iterator[Path]:
             names = files_in(work / "old") | files_in(work / "new")
             # run.py goes first, since it looks for the rest beside its real self.
             for name in sorted(names, key=lambda name: name != "run.py"):
-                link, file = folder / name, work / "current" / name
+                link = folder / name
+                file = work / "current" / name
                 if link.is_symlink() and WORK in link.readlink().parts:
                     if file.exists():
                         file.replace(link)

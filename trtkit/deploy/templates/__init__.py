@@ -1,0 +1,1 @@
+"""Files that are copied, as they are, to the top of a saved folder."""

@@ -1,0 +1,1 @@
+"""Loading models, their checkpoints and their inputs."""
