@@ -46,6 +46,10 @@ COURSE_MODELS: dict[str, tuple[str | None, tuple[str, ...]]] = {
         "1110a243fdf4706b3f48f1d95db1a4f5529b4d41",
         _SENTENCE_TRANSFORMER,
     ),
+    "openai/whisper-base": (
+        "e37978b90ca9030d5170a5c07aadb050351a65bb",
+        (*_TRANSFORMER, "tokenizer.json", "generation_config.json", "preprocessor_config.json"),
+    ),
     WORDPIECE: (
         "cd5ef92a9fb2f889e972770a36d4ed042daf221e",
         ("config.json", "tokenizer_config.json", "vocab.txt"),

@@ -12,6 +12,7 @@ import torch
 from nbhelpers.exercises import (
     embeddings_bank,  # noqa: F401 (registers its exercises)
     python_bank,  # noqa: F401 (registers its exercises)
+    whisper_bank,  # noqa: F401 (registers its exercises)
 )
 from nbhelpers.exercises.bank import EXERCISES, RIGHT, Answer, Case, Exercise, NotYet
 from nbhelpers.exercises.builder_bank import add_layers  # its exercises register too

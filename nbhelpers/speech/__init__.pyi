@@ -8,6 +8,7 @@ from nbhelpers.speech.ctc import word_error_rate as word_error_rate
 from nbhelpers.speech.manifest import SHIPPED_MANIFEST as SHIPPED_MANIFEST
 from nbhelpers.speech.manifest import Utterance as Utterance
 from nbhelpers.speech.manifest import read_manifest as read_manifest
+from nbhelpers.speech.pauses import split_at_pauses as split_at_pauses
 from nbhelpers.speech.pipeline import CitrinetRecognizer as CitrinetRecognizer
 from nbhelpers.speech.pipeline import Wav2Vec2Recognizer as Wav2Vec2Recognizer
 from nbhelpers.speech.pipeline import pad_batch as pad_batch

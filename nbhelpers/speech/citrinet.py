@@ -34,7 +34,7 @@ class Block(nn.Module):
         super().__init__()
         convolutions = [layer.conv for layer in block.mconv if hasattr(layer, "conv")]
         norms = [layer for layer in block.mconv if isinstance(layer, nn.BatchNorm1d)]
-        self.depthwise = nn.ModuleList(copy.deepcopy(convolutions[::2]))
+        self.depthwise: Layer = nn.ModuleList(copy.deepcopy(convolutions[::2]))
         self.pointwise = nn.ModuleList(map(fuse_conv_bn_eval, convolutions[1::2], norms))
         self.excite = copy.deepcopy(block.mconv[-1].fc)
         self.stride: int = convolutions[-2].stride[0]

@@ -86,8 +86,10 @@ def _memorise(model: NemoModel, clips: list[torch.Tensor], texts: list[str]) -> 
     order = sorted(range(len(clips)), key=lambda index: len(clips[index]))
     for chosen in in_groups(order, BATCH):
         audio, lengths = (t.to(model.device) for t in pad_batch([clips[i] for i in chosen]))
-        targets = pad_batch([torch.tensor(model.tokenizer.text_to_ids(texts[i])) for i in chosen])
-        batches.append(Batch(*model.preprocessor(input_signal=audio, length=lengths), *targets))
+        features, frames = model.preprocessor(input_signal=audio, length=lengths)
+        spellings = [torch.tensor(model.tokenizer.text_to_ids(texts[i])) for i in chosen]
+        tokens, token_counts = pad_batch(spellings)
+        batches.append(Batch(features, frames, tokens, token_counts))
 
     # Start each block near its shortcut, so that a hundred layers train in a few hundred steps.
     for block in model.encoder.encoder:
