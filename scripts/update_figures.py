@@ -12,9 +12,9 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-import report_races
-from race_models import MODELS
-from report_races import Race, Row, fair, fastest, gain_of_choosing, listed, mean_ratio, wins
+import report_benchmarks
+from benchmark_models import MODELS
+from report_benchmarks import Benchmark, Row, fair, fastest, gain_of_choosing, listed, mean_ratio, wins
 
 from nbhelpers import Results, passed
 from trtkit.measure.tables import three_figures
@@ -73,15 +73,15 @@ def best_of_each(name: str, rows: list[Row]) -> list[str]:
 BEST_OF_EACH = ["Median ms", "Eager FP32", "`torch.compile`", "TensorRT", "Ratio"]
 
 
-def unseen_races() -> list[Race]:
-    return report_races.load(RECORDED / "unseen")
+def unseen_races() -> list[Benchmark]:
+    return report_benchmarks.load(RECORDED / "unseen")
 
 
-def tuned_races() -> list[Race]:
-    return report_races.load(RECORDED / "bench")
+def tuned_races() -> list[Benchmark]:
+    return report_benchmarks.load(RECORDED / "bench")
 
 
-def titles(races: Iterable[Race]) -> str:
+def titles(races: Iterable[Benchmark]) -> str:
     return listed(sorted(race.title for race in races))
 
 
@@ -91,7 +91,7 @@ def headline() -> str:
     return (
         f"**On models that no rule was written for, TensorRT wins {wins(new)} races, and the "
         f"geometric mean of the ratios is {mean_ratio(new)}.** "
-        f"It wins {report_races.by_family(new)}. On the models that the rules were written for, "
+        f"It wins {report_benchmarks.by_family(new)}. On the models that the rules were written for, "
         f"it wins {wins(old)}, with a mean of {mean_ratio(old)}."
     )
 
@@ -136,12 +136,12 @@ def tuned_by_hand() -> str:
 
 @block
 def unseen() -> str:
-    return report_races.report(unseen_races())
+    return report_benchmarks.report(unseen_races())
 
 
 @block
 def tuned() -> str:
-    return report_races.report(tuned_races())
+    return report_benchmarks.report(tuned_races())
 
 
 @block
@@ -344,7 +344,7 @@ def updated(text: str) -> str:
 def main() -> None:
     for page in PAGES:
         page.write_text(updated(page.read_text(encoding="utf-8")), encoding="utf-8")
-    report_races.save_chart(CHART)
+    report_benchmarks.save_chart(CHART)
 
 
 if __name__ == "__main__":

@@ -4,9 +4,9 @@ import re
 import shutil
 
 import pytest
-import race
-import race_models
-import report_races
+import record_benchmark
+import benchmark_models
+import report_benchmarks
 import update_figures
 from PIL import Image
 
@@ -38,24 +38,24 @@ def test_every_race_passed_its_check():
 
 def test_a_second_run_of_a_race_is_refused(tmp_path):
     for name in ("resnet50.json", "resnet50_again.json"):
-        shutil.copy(report_races.TUNED_FOLDER / "resnet50.json", tmp_path / name)
+        shutil.copy(report_benchmarks.TUNED_FOLDER / "resnet50.json", tmp_path / name)
     with pytest.raises(ValueError, match=r"resnet50_again\.json is not named after a model"):
-        report_races.load(tmp_path)
+        report_benchmarks.load(tmp_path)
 
 
-def made_up(name, compiled_ms, engine_ms, searched=report_races.CONTENDERS):
+def made_up(name, compiled_ms, engine_ms, searched=report_benchmarks.CONTENDERS):
     times = {"eager": 8.0, "torch.compile": compiled_ms, "tensorrt": engine_ms}
     rows = [{"backend": key, "median_ms": ms, "spread": 0.02} for key, ms in times.items() if ms]
     rows += [row | {"steps": [], "rules": []} for row in rows if row["backend"] in searched]
-    return report_races.Race(name, rows)
+    return report_benchmarks.Benchmark(name, rows)
 
 
 @pytest.mark.parametrize(
     ("engine_ms", "searched", "winner"),
     [
-        (0.9, report_races.CONTENDERS, "tensorrt"),
-        (1.1, report_races.CONTENDERS, "torch.compile"),
-        (0.99, report_races.CONTENDERS, None),
+        (0.9, report_benchmarks.CONTENDERS, "tensorrt"),
+        (1.1, report_benchmarks.CONTENDERS, "torch.compile"),
+        (0.99, report_benchmarks.CONTENDERS, None),
         (0.5, ["tensorrt"], None),
         (0.5, [], "tensorrt"),
         (None, [], None),
@@ -83,16 +83,16 @@ def test_the_sentences_follow_the_races(monkeypatch):
 def test_the_chart_is_of_the_stored_races():
     every = update_figures.unseen_races() + update_figures.tuned_races()
     with Image.open(update_figures.CHART) as chart:
-        assert chart.info["Description"] == report_races.ratios_in_words(every)
+        assert chart.info["Description"] == report_benchmarks.ratios_in_words(every)
 
 
 def test_the_script_repeats_each_stored_race_into_its_own_file(monkeypatch):
-    monkeypatch.setattr(race.machine, "gpu", lambda: "a card")
-    monkeypatch.setattr(race, "find_spec", lambda name: True)
+    monkeypatch.setattr(record_benchmark.machine, "gpu", lambda: "a card")
+    monkeypatch.setattr(record_benchmark, "find_spec", lambda name: True)
     for path in update_figures.RECORDED.glob("*/*.json"):
         coco = ["--coco", "boxes", "images"] if path.stem == "detr" else []
-        assert race.arguments([path.stem, *coco]).out == path
-        rows, model = Results.load(path).rows, race_models.MODELS[path.stem]
+        assert record_benchmark.arguments([path.stem, *coco]).out == path
+        rows, model = Results.load(path).rows, benchmark_models.MODELS[path.stem]
         assert {row["batch"] for row in rows} == {model.batch}
         assert any("steps" in row for row in rows) == bool(model.search_seconds)
 
@@ -108,7 +108,7 @@ def test_the_script_repeats_each_stored_race_into_its_own_file(monkeypatch):
     ],
 )
 def test_no_other_run_replaces_a_stored_race(flags, cause, monkeypatch, capsys):
-    monkeypatch.setattr(race.machine, "gpu", lambda: None)
+    monkeypatch.setattr(record_benchmark.machine, "gpu", lambda: None)
     with pytest.raises(SystemExit):
-        race.arguments(flags.split())
+        record_benchmark.arguments(flags.split())
     assert cause in capsys.readouterr().err
