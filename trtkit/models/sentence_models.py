@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TypeAlias
 
 import torch
 from sentence_transformers import CrossEncoder, SentenceTransformer
@@ -18,7 +19,7 @@ from trtkit.models.hugging_face_weights import load_in_library_format, require_n
 from trtkit.models.tasks import Task, require_one_for_each
 from trtkit.models.tensor_files import load_weights
 
-SentenceModel = SentenceTransformer | CrossEncoder
+SentenceModel: TypeAlias = SentenceTransformer | CrossEncoder
 ACTIVATIONS = {nn.Identity: "none", nn.Sigmoid: "sigmoid"}
 
 

@@ -58,7 +58,7 @@ class TextPipeline(Pipeline):
         for text, encoding in zip(texts, encodings, strict=True):
             ids = encoding.ids
             type_ids = None if type(text) is str else encoding.type_ids
-            truncated = len(ids) == self.max_length and bool(encoding.overflowing)
+            truncated = len(ids) == self.max_length and self._was_truncated(text, encoding)
             if not ids:
                 raise BadInput("A text has no tokens, so this model has no answer for it.")
             samples.append(Sample(ids, len(ids), type_ids, truncated))
@@ -107,6 +107,14 @@ class TextPipeline(Pipeline):
         for place, pair in long_pairs.items():
             encodings[place] = encode_truncated(pair, self._whole_tokenizer, self._tokenizer)
         return encodings
+
+    def _was_truncated(self, text: str | tuple[str, str], encoding: Encoding) -> bool:
+        """Tell a text that was cut from one that fits exactly."""
+        if encoding.overflowing:
+            return True
+        # Some tokenizers stop reading at the limit, and report no overflow.
+        [whole] = self._whole_tokenizer.encode_batch_fast([text])
+        return len(whole) > len(encoding)
 
     def _text_or_pair(self, item: Item) -> str | tuple[str, str]:
         """Return an item as the tokenizer takes it, or say why this task does not take it."""
