@@ -1,48 +1,36 @@
-"""Print the tables of the recorded benchmarks, and draw the README's chart of them.
+"""Read the files of record_benchmark.py, and print their tables.
 
-python scripts/report_benchmarks.py docs/races.png
+    python scripts/report_benchmarks.py
 
-update_figures.py does both, and puts the tables in the manual.
+update_figures.py puts the same tables in the manual.
 """
 
-import argparse
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from statistics import geometric_mean
-from typing import Any
 
-import matplotlib.pyplot as plt
 from benchmark_models import FAMILIES, MODELS
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
-from matplotlib.patches import Patch
+from figures.markdown import listed, table
+from figures.recordings import RECORDED, Row
 
 from nbhelpers import Results, passed
-from nbhelpers.display.plots import COLOURS, chart
 from trtkit.measure.rows import tied
 from trtkit.measure.tables import three_figures
 
-Row = Any  # a dict from a stored file, with whatever fields its run gave it
-RECORDED = Path(__file__).resolve().parents[1] / "data/recorded"
 UNSEEN_FOLDER = RECORDED / "unseen"
 TUNED_FOLDER = RECORDED / "bench"
 CONTENDERS = ("torch.compile", "tensorrt")
-OUTCOMES = {
-    "tensorrt": ("TensorRT wins", COLOURS["tensorrt"]),
-    "torch.compile": ("torch.compile wins", COLOURS["torch.compile"]),
-    None: ("a tie", COLOURS["eager"]),
-}
-HEADER = (
-    "| Model | Ratio | Eager FP32 | `torch.compile` | Its search | TensorRT | Its search "
-    "| Tries | What TensorRT's search kept |"
-)
-
-
-def fastest(rows: Iterable[Row], backend: str) -> Row:
-    """Return a backend's fastest form, among the rows of one run."""
-    forms = [row for row in rows if row["backend"] == backend and passed(row)]
-    return min(forms, key=lambda row: row["median_ms"])
+HEADINGS = [
+    "Model",
+    "Ratio",
+    "Eager FP32",
+    "`torch.compile`",
+    "After its search",
+    "TensorRT",
+    "After its search",
+    "Tries",
+    "Rules that TensorRT kept",
+]
 
 
 @dataclass
@@ -51,7 +39,6 @@ class Benchmark:
 
     name: str
     rows: list[Row]
-    machine: dict[str, Any] = field(default_factory=dict)
 
     @property
     def title(self) -> str:
@@ -65,7 +52,9 @@ class Benchmark:
         return {}
 
     def best(self, backend: str) -> Row:
-        return fastest(self.rows, backend)
+        """Return a backend's faster row, with or without the search."""
+        forms = [row for row in self.rows if row["backend"] == backend]
+        return min(forms, key=lambda row: row["median_ms"])
 
     def ms(self, backend: str) -> float:
         return self.best(backend)["median_ms"]
@@ -73,11 +62,6 @@ class Benchmark:
     @property
     def searches(self) -> list[Row]:
         return [row for row in self.rows if "steps" in row]
-
-    @property
-    def earlier_search(self) -> bool:
-        """Whether its search was the one that ran by the clock, whose rows list no `rules`."""
-        return any("rules" not in row for row in self.searches)
 
     @property
     def fair(self) -> bool:
@@ -115,7 +99,7 @@ def load(folder: Path) -> list[Benchmark]:
             )
         results = Results.load(path)
         rows = [row for row in results.rows if passed(row)]
-        benchmarks.append(Benchmark(path.stem, rows, results.machine))
+        benchmarks.append(Benchmark(path.stem, rows))
     return sorted(
         benchmarks, key=lambda benchmark: benchmark.ratio if benchmark.fair else 0, reverse=True
     )
@@ -123,12 +107,6 @@ def load(folder: Path) -> list[Benchmark]:
 
 def fair(benchmarks: list[Benchmark]) -> list[Benchmark]:
     return [benchmark for benchmark in benchmarks if benchmark.fair]
-
-
-def listed(words: Iterable[str]) -> str:
-    """Join words as "a, b and c"."""
-    *others, last = words
-    return f"{', '.join(others)} and {last}" if others else last
 
 
 def wins(benchmarks: list[Benchmark]) -> str:
@@ -193,7 +171,7 @@ def kept_rules(row: Row) -> list[str]:
     return kept
 
 
-def line(benchmark: Benchmark) -> str:
+def line(benchmark: Benchmark) -> list[str]:
     """Return a model's line of the table."""
     ratio = f"{benchmark.ratio:.2f}" if benchmark.fair else ""
     cells = [benchmark.title, ratio, three_figures(benchmark.ms("eager"))]
@@ -202,87 +180,30 @@ def line(benchmark: Benchmark) -> str:
         cells.append(time_cell(benchmark, backend, searched=True))
     cells.append(tries_cell(benchmark))
     cells.append(", ".join(kept_rules(benchmark.row("tensorrt", searched=True))))
-    return f"| {' | '.join(cells)} |"
+    return cells
 
 
-def score(benchmarks: list[Benchmark]) -> str:
+def summary(benchmarks: list[Benchmark]) -> str:
     """Sum up a table in a few sentences."""
     counted = fair(benchmarks)
     widest, *others = counted
     losses = sum(benchmark.winner == "torch.compile" for benchmark in counted)
     unsearched = geometric_mean(benchmark.unsearched_ratio for benchmark in counted)
     return (
-        f"TensorRT wins {wins(counted)} and loses {losses}. It wins {by_family(counted)}. "
-        f"The geometric mean of the ratios is {mean_ratio(counted)}. It is {unsearched:.2f}x with "
-        f"no search, and {mean_ratio(others)} without {widest.title}, which has the highest ratio."
+        f"TensorRT is faster on {wins(counted)} models, and slower on {losses}. It is faster on "
+        f"{by_family(counted)}. The geometric mean of the ratios is {mean_ratio(counted)}. It is "
+        f"{unsearched:.2f}x with no search, and {mean_ratio(others)} without {widest.title}, "
+        "which has the highest ratio."
     )
 
 
 def report(benchmarks: list[Benchmark]) -> str:
     """Return the Markdown table, and its summary."""
-    rule = "|---" * 9 + "|"
     lines = [line(benchmark) for benchmark in benchmarks]
-    return "\n".join([HEADER, rule, *lines, "", score(benchmarks)])
-
-
-def ratios_in_words(benchmarks: list[Benchmark]) -> str:
-    return "; ".join(f"{benchmark.title} {benchmark.ratio:.2f}x" for benchmark in fair(benchmarks))
-
-
-def draw_panel(axis: Axes, benchmarks: list[Benchmark], title: str) -> None:
-    places = range(len(benchmarks))
-    colours = [OUTCOMES[benchmark.winner][1] for benchmark in benchmarks]
-    axis.barh(places, [benchmark.ratio - 1 for benchmark in benchmarks], 0.7, left=1, color=colours)
-    for place, benchmark in enumerate(benchmarks):
-        points_right = benchmark.ratio >= 1
-        axis.annotate(
-            f"{benchmark.ratio:.2f}",
-            xy=(benchmark.ratio, place),
-            xytext=(3 if points_right else -3, 0),
-            textcoords="offset points",
-            ha="left" if points_right else "right",
-            va="center",
-        )
-    axis.axvline(1, color="#333333", linewidth=0.8)
-    axis.set_yticks(places, [benchmark.title for benchmark in benchmarks])
-    axis.tick_params(axis="y", length=0)
-    axis.spines["left"].set_visible(False)
-    axis.set_title(f"{title}\nTensorRT wins {wins(benchmarks)}; mean {mean_ratio(benchmarks)}")
-
-
-@chart
-def draw(unseen: list[Benchmark], tuned: list[Benchmark]) -> Figure:
-    unseen = fair(unseen)
-    tuned = fair(tuned)
-    lines = max(len(unseen), len(tuned))
-    reach = 1.4 * max(max(benchmark.ratio, 1 / benchmark.ratio) for benchmark in unseen + tuned)
-    figure, axes = plt.subplots(1, 2, figsize=(8, 0.25 * lines + 1.3))
-    draw_panel(axes[0], unseen, "Unseen: no rule was written for them")
-    draw_panel(axes[1], tuned, "Tuned: the rules were written for them")
-    for axis in axes:
-        axis.set_xscale("log")
-        axis.set_xticks([0.25, 0.5, 1, 2, 4], ["0.25x", "0.5x", "1x", "2x", "4x"])
-        axis.minorticks_off()
-        axis.set(xlim=(1 / reach, reach), ylim=(lines - 0.4, -0.6))
-        axis.set_xlabel("torch.compile's time over TensorRT's")
-    seen = {benchmark.winner for benchmark in unseen + tuned}
-    keys = [Patch(label=text, color=c) for winner, (text, c) in OUTCOMES.items() if winner in seen]
-    figure.legend(handles=keys, loc="outside lower center", ncols=3, frameon=False)
-    return figure
-
-
-def save_chart(path: Path) -> None:
-    """The file's description holds its ratios, by which a test tells that it is out of date."""
-    unseen = load(UNSEEN_FOLDER)
-    tuned = load(TUNED_FOLDER)
-    described = {"Description": ratios_in_words(unseen + tuned)}
-    draw(unseen, tuned).savefig(path, dpi=130, metadata=described)
+    return f"{table(HEADINGS, lines)}\n\n{summary(benchmarks)}"
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("chart", type=Path, help="the PNG file to write")
-    save_chart(parser.parse_args().chart)
     print(report(load(UNSEEN_FOLDER)))
     print()
     print(report(load(TUNED_FOLDER)))
