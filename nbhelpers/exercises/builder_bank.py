@@ -130,7 +130,7 @@ def add_grouped(x: Tensor, weight: np.ndarray) -> Answers:
 
 @exercise((300 * random_tensor(2, 8).half(),), (random_tensor(3, 4, 5).half(),), run=add_layers)
 def add_safe_square(x: Tensor) -> Answers:
-    hint = "Cast up before the product, and do not cast down again."
+    hint = "Cast up before you multiply, and do not cast down again."
     yield RIGHT, x.float().square()
     yield f"Your result is in FP16, which cannot hold these squares. {hint}", x.square()
     yield f"The squares overflowed in FP16, before your last cast. {hint}", x.square().float()
@@ -190,5 +190,5 @@ def _cache_case(size: int, position: int) -> tuple[Tensor, ...]:
 def add_cache_write(cache: Tensor, entry: Tensor, slots: Tensor, position: Tensor) -> Answers:
     here = slots == position
     yield RIGHT, torch.where(here, entry, cache)
-    yield "The two choices are the wrong way round.", torch.where(here, cache, entry)
+    yield "The two choices are swapped.", torch.where(here, cache, entry)
     yield "The slot may hold an old entry: replace it, do not add to it.", cache + here * entry

@@ -283,7 +283,7 @@ ANSWERS = {
         "two = out(network.add_constant((1,) * len(x.shape), np.int64([2])))\n"
         "return both(network, 'POW', cast(network, x), cast(network, two))": RIGHT,
         "cast(network, both(network, 'PROD', x, x))": "overflowed",
-        "both(network, 'PROD', x, x)": "Cast up before the product",
+        "both(network, 'PROD', x, x)": "Cast up before you multiply",
         "y = cast(network, x); return cast(network, both(network, 'PROD', y, y), 'float16')": (
             "Your result is in FP16"
         ),
@@ -372,7 +372,7 @@ ANSWERS = {
         "sides = [both(network, side, slots, position) for side in ('LESS', 'GREATER')]\n"
         "return out(network.add_select(both(network, 'OR', *sides), cache, entry))": RIGHT,
         "here = both(network, 'EQUAL', slots, position)\n"
-        "return out(network.add_select(here, cache, entry))": "wrong way round",
+        "return out(network.add_select(here, cache, entry))": "are swapped",
         "here = cast(network, both(network, 'EQUAL', slots, position))\n"
         "return both(network, 'SUM', cache, both(network, 'PROD', here, entry))": "replace it",
         "before = both(network, 'LESS', slots, position)\n"

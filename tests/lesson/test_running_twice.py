@@ -1,4 +1,4 @@
-"""Notebook 00 times a model with autograd on, which at its batch takes most of a card's memory."""
+"""Notebook 00 times a model with autograd on, which at its batch takes most of a GPU's memory."""
 
 import time
 import weakref
