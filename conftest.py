@@ -89,7 +89,8 @@ def first_difference(path, stored, executed):
         for shown_by in (tables_of, chart_sizes_of):
             expected = shown_by(then)
             actual = shown_by(now)
-            if expected and actual != expected:
+            # A cell may show this machine's own chart first, and then the recorded one.
+            if expected and actual[-len(expected) :] != expected:
                 summary = f"Cell {index + 1} does not show the rows that it showed when recorded."
                 trace = f"{summary}\n{then.source}\nRecorded: {expected}\nShown: {actual}"
                 return NotebookError(summary=summary, trace=trace, failing_cell_index=index)
