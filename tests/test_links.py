@@ -12,7 +12,8 @@ import nbformat
 import pytest
 
 ROOT = Path(__file__).parents[1]
-PAGES = sorted([ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("notebooks/*.ipynb")])
+PATTERNS = ["README.md", "CHANGELOG.md", "data/README.md", "docs/**/*.md", "notebooks/*.ipynb"]
+PAGES = sorted(page for pattern in PATTERNS for page in ROOT.glob(pattern))
 
 
 def prose(page):
@@ -34,7 +35,7 @@ def github_id(title):
     return re.sub(r"[^\w\- ]", "", title.lower()).replace(" ", "-")
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.relative_to(ROOT).as_posix())
 def test_links_reach_their_file_and_section(page):
     broken = []
     for link in re.findall(r"\]\((?!\w+:)([^)\s]+)\)", re.sub(r"`[^`\n]*`", "", prose(page))):
@@ -45,3 +46,10 @@ def test_links_reach_their_file_and_section(page):
         elif section and section not in sections(target):
             broken.append(f'{link}: put <a id="{section}"></a> and a blank line above its heading')
     assert broken == []
+
+
+def test_the_readme_links_to_every_page_and_lesson():
+    readme = (ROOT / "README.md").read_text(encoding="utf-8")
+    linked = set(re.findall(r"\]\(([^)#]+)", readme))
+    pages = {page.relative_to(ROOT).as_posix() for page in PAGES}
+    assert pages - linked == {"README.md", "notebooks/index.ipynb"}
