@@ -64,7 +64,7 @@ def benchmark(
         model: A module, an exported program or an ONNX file. It is never changed.
         inputs: The call that is timed: a tensor, a tuple, or a dict of keyword arguments.
         name: What the rows call the model.
-        backends: Names of the form BACKEND[+tuned][:PRECISION]. None is all that can run here.
+        backends: Each is `BACKEND[+tuned][:PRECISION]`. None is all that can run here.
         precision: The precision of each backend that states none.
         device: "cuda" or "cpu". The default is the GPU, if there is one.
         shapes: The (min, opt, max) shapes of the dynamic inputs, by name.

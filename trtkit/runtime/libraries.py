@@ -121,7 +121,7 @@ def require_card_for(precision: str) -> None:
         return
     name, compute_capability = gpu
     if Version(compute_capability) < ADA:
-        raise Unavailable(f"FP8 needs an Ada card (RTX 40, L4) or later, not {name}. Use INT8.")
+        raise Unavailable(f"FP8 needs an Ada GPU (RTX 40, L4) or later, not {name}. Use INT8.")
 
 
 def is_rtx(at_least: str = "0") -> bool:
@@ -141,7 +141,13 @@ def is_rtx(at_least: str = "0") -> bool:
 
 
 def edition() -> str:
-    """Return the library's name and version, such as "TensorRT-RTX 1.4.0.76"."""
+    """Return the library's name and version, such as "TensorRT-RTX 1.4.0.76".
+
+    Example:
+        ```python
+        is_rtx = edition().startswith("TensorRT-RTX")
+        ```
+    """
     name = "TensorRT-RTX" if is_rtx() else "TensorRT"
     return f"{name} {import_tensorrt().__version__}"
 
