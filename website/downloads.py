@@ -12,7 +12,7 @@ FOLDER = "tensorrt-course"  # what the archive unpacks to
 ARCHIVE = f"downloads/{FOLDER}.zip"
 ARCHIVE_BUTTON = (
     f"[Download the course]({ARCHIVE}){{ .md-button .md-button--primary download }}\n\n"
-    f"Unpack the archive, and run the commands below in its folder, `{FOLDER}`."
+    f"The archive unpacks to `{FOLDER}`, which is a copy of the repository."
 )
 
 

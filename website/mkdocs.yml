@@ -42,7 +42,8 @@ markdown_extensions:
   - md_in_html
   - tables
   - mdx_truly_sane_lists  # nests a list by two spaces, as GitHub does
-  - pymdownx.highlight
+  - pymdownx.highlight:
+      pygments_lang_class: true  # course.css wraps shell commands
   - pymdownx.superfences
   - toc:
       permalink: true

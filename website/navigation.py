@@ -15,15 +15,18 @@ LINK_TARGET = re.compile(r"\]\(([^)#]+)")
 def menu(root: Path) -> list[Entry]:
     """Return MkDocs' `nav` for the repository at `root`. An empty section is left out."""
     appendices = [root / "data" / "README.md", root / "CHANGELOG.md"]
-    manual = _in_readme_order(root, root.glob("docs/*.md"))
-    manual += _in_readme_order(root, filter(Path.exists, appendices))
+    manual = [*root.glob("docs/*.md"), *filter(Path.exists, appendices)]
+    links = LINK_TARGET.findall((root / "README.md").read_text(encoding="utf-8"))
+    # The README lists the recipes before any other link to one, and the manual at its very end.
+    by_first_link = list(dict.fromkeys(links))
+    by_last_link = list(dict.fromkeys(links[::-1]))[::-1]
     reference: list[Entry] = [
         {package: api_pages.page_of(package)} for package in api_pages.public_names(root)
     ]
     sections = {
+        "Recipes": _in_order(root, root.glob("docs/recipes/*.md"), by_first_link),
         "Notebooks": _notebooks(root),
-        "Recipes": _in_readme_order(root, root.glob("docs/recipes/*.md")),
-        "Manual": manual,
+        "Manual": _in_order(root, manual, by_last_link),
         "Python API": [*reference, api_pages.RETURNED_CLASSES],
     }
     return [{"Start": "README.md"}, *({name: pages} for name, pages in sections.items() if pages)]
@@ -37,12 +40,8 @@ def _notebooks(root: Path) -> list[Entry]:
     return entries
 
 
-def _in_readme_order(root: Path, paths: Iterable[Path]) -> list[Entry]:
-    """Sort pages by the README's last link to each, since its list of pages comes at its end.
-
-    The pages that it does not link to follow, by name.
-    """
-    links = LINK_TARGET.findall((root / "README.md").read_text(encoding="utf-8"))
-    places = {link: place for place, link in enumerate(links)}
-    names = sorted(path.relative_to(root).as_posix() for path in paths)
-    return [*sorted(names, key=lambda name: places.get(name, len(links)))]
+def _in_order(root: Path, paths: Iterable[Path], order: list[str]) -> list[Entry]:
+    """Sort pages as `order` lists them. The pages that it lacks follow, by name."""
+    names = {path.relative_to(root).as_posix() for path in paths}
+    listed = [name for name in order if name in names]
+    return [*listed, *sorted(names - set(order))]

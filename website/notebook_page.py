@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NotRequired, TypedDict
 
 import downloads
+from alt_text import FigureDescriber
 
 NOTICE = (
     '<p class="stored" markdown>The outputs on this page are stored ones. To run the cells or '
@@ -15,13 +16,6 @@ NOTICE = (
 )
 JUPYTER_ONLY = "jupyter-only"  # the tag of a cell that speaks of JupyterLab's menus
 IMAGE_SUFFIXES = {"image/png": "png", "image/jpeg": "jpg"}
-# What a figure is, by the call that draws it.
-FIGURE_KINDS = {
-    "ladder(": "a bar chart of each variant's time",
-    "sweep(": "a line chart of each variant's speed",
-    "scatter(": "a scatter plot",
-    "picture_grid(": "a grid of labeled pictures",
-}
 
 COLOR_CODE = re.compile(r"\x1b\[[0-9;]*m")
 HEADING = re.compile(r"^#+ (.+)", re.MULTILINE)
@@ -70,6 +64,7 @@ class NotebookPage:
         self._path = path
         self._title = title_of(path)
         self._section = self._title
+        self._describer = FigureDescriber()
 
         opening, *rest = map(self._cell, _cells(path))
         is_lesson = path.stem != "index"
@@ -82,7 +77,8 @@ class NotebookPage:
         if JUPYTER_ONLY in cell.get("metadata", {}).get("tags", []):
             return ""
         if cell["cell_type"] == "code":
-            outputs = [self._output(output, source) for output in cell["outputs"]]
+            drawn = self._describer.read(source)
+            outputs = [self._output(output, drawn) for output in cell["outputs"]]
             return "\n\n".join([_code_block(source), *outputs])
         headings = _headings(source)
         if headings:
@@ -90,8 +86,8 @@ class NotebookPage:
         # A search must not give a solution away.
         return source.replace("<details>", "<details markdown data-search-exclude>")
 
-    def _output(self, output: Output, code: str) -> str:
-        """Return the richest form of an output that needs no kernel."""
+    def _output(self, output: Output, drawn: str) -> str:
+        """Return the richest form of an output that needs no kernel. `drawn` describes an image."""
         if output["output_type"] == "stream":
             return _plain("".join(output["text"]))
         if output["output_type"] == "error":
@@ -104,7 +100,7 @@ class NotebookPage:
             return _plain(f"[{widget['label']}: this is interactive when you run the notebook]")
         for kind, suffix in IMAGE_SUFFIXES.items():
             if kind in forms:
-                return self._figure(base64.b64decode(forms[kind]), suffix, code)
+                return self._figure(base64.b64decode(forms[kind]), suffix, drawn)
         if "text/html" in forms:
             # The theme styles a table, and lets it scroll, only if it has no class.
             content = re.sub(r"<table [^>]*>", "<table>", forms["text/html"])
@@ -113,15 +109,14 @@ class NotebookPage:
             return f'<div class="output" markdown>\n\n{forms["text/markdown"]}\n\n</div>'
         return _plain(RUN_THIS_CELL.sub("", text))
 
-    def _figure(self, image: bytes, suffix: str, code: str) -> str:
+    def _figure(self, image: bytes, suffix: str, drawn: str) -> str:
         number = len(self.figures) + 1
         name = f"figures/{self._path.stem}-{number}.{suffix}"
         self.figures[name] = image
 
         description = f"Figure {number} of “{self._title}”, in the section “{self._section}”"
-        kinds = [kind for call, kind in FIGURE_KINDS.items() if call in code]
-        if len(kinds) == 1:
-            description += f": {kinds[0]}"
+        if drawn:
+            description += f": {drawn}"
         return f'<div class="output"><img alt="{html.escape(description)}" src="{name}"></div>'
 
 

@@ -19,6 +19,7 @@ SITE = ROOT / "site"
 BROWSER = os.environ.get("NBHELPERS_BROWSER") or shutil.which("chromium")
 PATIENCE = 2 * 60_000  # milliseconds; it only ends a hang
 LESSON = "notebooks/01_resnet50_torch_tensorrt.html"
+RECIPE = "docs/recipes/embed-a-file.html"
 TROUBLESHOOTING = "docs/troubleshooting.html"
 PHONE = {"width": 390, "height": 800}
 # Messages as a terminal shows them, with a phrase that the right section must hold.
@@ -30,6 +31,10 @@ PASTED_ERRORS = {
     'torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB ("cuda:0")': (
         "out of memory"
     ),
+    'Traceback (most recent call last):\n  File "/srv/app/search.py", line 12, in <module>\n'
+    "    reply = client.embeddings.create(model=name, input=chunks)\n"
+    "openai.BadRequestError: Error code: 400 - {'error': {'message': 'Send text, not token ids, "
+    "which this model would misread.', 'type': 'invalid_request_error'}}": "not token ids",
 }
 
 
@@ -197,16 +202,20 @@ def test_the_theme_follows_the_system_and_the_switch(page):
 
 
 @pytest.mark.parametrize(
-    "path", ["index.html", LESSON, TROUBLESHOOTING, "docs/benchmarks.html", "api/nbhelpers.html"]
+    "path",
+    ["index.html", RECIPE, LESSON, TROUBLESHOOTING, "docs/benchmarks.html", "api/nbhelpers.html"],
 )
 def test_a_page_fits_a_phone(phone, path):
     phone.goto(path)
     assert phone.evaluate("document.documentElement.scrollWidth") <= PHONE["width"]
 
 
-def test_on_a_phone_long_outputs_wrap(phone):
-    phone.goto(LESSON)
-    hidden_widths = phone.locator("pre.output").evaluate_all(
+@pytest.mark.parametrize(
+    ("path", "selector"), [(LESSON, "pre.output"), (RECIPE, ".language-sh pre > code")]
+)
+def test_on_a_phone_long_outputs_and_commands_wrap(phone, path, selector):
+    phone.goto(path)
+    hidden_widths = phone.locator(selector).evaluate_all(
         "outputs => outputs.map(output => output.scrollWidth - output.clientWidth)"
     )
     assert max(hidden_widths) == 0

@@ -33,6 +33,11 @@ def run(times: int) -> Answer:
     Afterwards.
     """
 '''
+PLOTTING_FUNCTION = """
+def plot_loss():
+    axis.plot(losses)
+    axis.set(xlabel="step", ylabel="loss")
+"""
 
 
 class Page(HTMLParser):
@@ -96,6 +101,11 @@ def test_the_menu_has_every_notebook_and_every_page_of_the_manual(pages):
     assert wanted - set(in_the_menu) == set()
 
 
+def test_the_recipes_come_first_after_the_home_page(pages):
+    tabs = re.findall(r'href="([^"]+)" class="md-tabs__link"', pages[SITE / "index.html"].text)
+    assert tabs[:2] == ["index.html", "docs/recipes/embed-a-file.html"]
+
+
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_a_notebook_has_all_its_outputs_and_folded_solutions(path, pages):
     cells = json.loads(path.read_bytes())["cells"]
@@ -148,6 +158,19 @@ def test_every_public_name_has_its_entry(pages):
         assert "__repr__" not in page.text
 
 
+def test_every_public_function_and_class_has_an_example(pages):
+    heading = re.compile(r'<h2 id="([\w.]+)" class="doc doc-heading">')
+    with_example = {}
+    for path in SITE.glob("api/nbhelpers*.html"):
+        _, *parts = heading.split(pages[path].text)
+        for name, entry in zip(parts[::2], parts[1::2], strict=True):
+            is_constant = name.rpartition(".")[2].isupper()
+            if not is_constant:
+                with_example[name] = "<summary>Example</summary>" in entry
+    assert "nbhelpers.build_engine" in with_example
+    assert [name for name, has_one in with_example.items() if not has_one] == []
+
+
 def build_small_site(folder, prose="# Index", tracked=True):
     """Build a site of one notebook, and of two packages that cannot be imported."""
     cells = [
@@ -156,6 +179,12 @@ def build_small_site(folder, prose="# Index", tracked=True):
             "cell_type": "markdown",
             "source": "Use the menu.",
             "metadata": {"tags": ["jupyter-only"]},
+        },
+        {"cell_type": "code", "source": PLOTTING_FUNCTION, "outputs": []},
+        {
+            "cell_type": "code",
+            "source": "plot_loss()",
+            "outputs": [{"output_type": "display_data", "data": {"image/png": ""}}],
         },
     ]
     files = {
@@ -189,13 +218,18 @@ def small_site(tmp_path_factory):
 def test_the_reference_has_arguments_and_examples_as_code(small_site):
     text = (small_site / "api/nbhelpers.html").read_text()
     assert re.search(r"<code>times</code>.*How often", text, re.DOTALL)
-    assert re.search(r'<summary>Example</summary>\s*<div class="highlight">.*answer', text)
+    assert re.search(r'<summary>Example</summary>\s*<div class="[^"]*highlight">.*answer', text)
     assert "<p>Afterwards.</p>" in text
 
 
 def test_the_reference_links_to_the_class_that_is_returned(small_site):
     text = (small_site / "api/nbhelpers.html").read_text()
     assert 'href="returned.html#trtkit.small.Answer"' in text
+
+
+def test_a_plots_alt_text_gives_its_kind_and_its_axes(small_site):
+    (alt_text,) = Page(small_site / "notebooks/index.html").alt_texts
+    assert alt_text.endswith(": a line chart, y axis “loss”, x axis “step”")
 
 
 def test_a_cell_about_jupyterlab_is_left_out(small_site):
