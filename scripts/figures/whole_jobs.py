@@ -33,7 +33,7 @@ GPU_DECODING = "GPU decoding, engine"
 def whole_jobs() -> str:
     """The headline: each job's usual tool against TensorRT in the notebook's pipeline."""
     lines = [*_embedding_lines(), *_speech_lines(), *_image_lines()]
-    return table(["Job", "Usual tool", "Its speed", "With TensorRT", "Ratio"], lines)
+    return table(["Job", "Usual tool", "Speed-up", "Its speed", "With TensorRT"], lines)
 
 
 def _embedding_lines() -> list[list[str]]:
@@ -82,11 +82,11 @@ def _image_lines() -> list[list[str]]:
 def _speeds(
     recording: Recording, scope: str, baseline: str, variants: str | list[str], unit: str
 ) -> list[str]:
-    """Return the baseline's speed, that of the fastest of the variants, and their ratio."""
+    """Return the speed-up of the fastest of the variants, the baseline's speed, and its own."""
     theirs = recording.fastest(scope=scope, label=baseline)
     ours = recording.fastest(scope=scope, label=variants)
     speeds = [f"{three_figures(row['per_second'])} {unit}/s" for row in (theirs, ours)]
-    return [*speeds, f"**{recording.speedup(ours, theirs):.1f}x**"]
+    return [f"**{recording.speedup(ours, theirs):.1f}x**", *speeds]
 
 
 def _ratio_cell(recording: Recording, row: Row | None, baseline: Row) -> str:
