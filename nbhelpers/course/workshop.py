@@ -10,6 +10,12 @@ from trtkit import hub
 from trtkit.errors import Unavailable
 from trtkit.paths import DOCS, NOTEBOOKS, atomic_write
 
+MOVED_LINKS = {
+    b"](../docs/": b"](docs/",  # in a notebook
+    b"](../notebooks/": b"](../",  # in the manual
+    b"](../../notebooks/": b"](../../",  # in a recipe
+}
+
 
 def fetch(args: argparse.Namespace) -> int:
     """Download every model of the course into `args.folder`, as plain files.
@@ -58,9 +64,9 @@ def init(args: argparse.Namespace) -> int:
     Returns:
         The exit status, 0.
     """
-    lessons = sorted([*NOTEBOOKS.glob("*.ipynb"), *NOTEBOOKS.glob("*.py")])
-    sources = {args.folder / path.name: path for path in lessons}
-    sources |= {args.folder / "docs" / path.name: path for path in sorted(DOCS.glob("*.*"))}
+    sources = {args.folder / path.name: path for path in sorted(NOTEBOOKS.glob("*.ipynb"))}
+    for path in sorted([*DOCS.glob("*.*"), *DOCS.glob("recipes/*.md")]):
+        sources[args.folder / "docs" / path.relative_to(DOCS)] = path
     for target, source in sources.items():
         if os.path.lexists(target):
             print(f"kept    {target}")
@@ -73,4 +79,6 @@ def init(args: argparse.Namespace) -> int:
 
 def _with_moved_links(page: bytes) -> bytes:
     """Correct a page's links: the manual was beside the notebooks' folder, and is now inside it."""
-    return page.replace(b"](../docs/", b"](docs/").replace(b"](../notebooks/", b"](../")
+    for old, new in MOVED_LINKS.items():
+        page = page.replace(old, new)
+    return page
