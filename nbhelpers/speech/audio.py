@@ -50,7 +50,8 @@ def duration(path: StrPath) -> float:
 def load_audio(path: StrPath) -> torch.Tensor:
     """Read up to an hour of WAV, FLAC, OGG, MP3, M4A or WebM.
 
-    It returns what FFmpeg decodes, and warns if that is 0.15 s less than the header states.
+    A file that decodes to 0.15 s less than its header states is refused. An MP3 or a bare AAC
+    stream gets a warning instead, since a whole one can have a length that is only an estimate.
 
     Args:
         path: The file.
@@ -59,7 +60,7 @@ def load_audio(path: StrPath) -> torch.Tensor:
         The samples: 1-D float32, mono, at 16 kHz.
 
     Raises:
-        BadInput: If the file is missing, unreadable, empty or too long, or holds NaN.
+        BadInput: If the file is missing, unreadable, cut short, empty or too long, or holds NaN.
 
     Example:
         ```python
@@ -74,11 +75,13 @@ def load_audio(path: StrPath) -> torch.Tensor:
     samples = np.concatenate(pieces)
     seconds = len(samples) / SAMPLE_RATE
     if seconds < header.seconds - MISSING_SECONDS:
-        warnings.warn(
+        message = (
             f"{file} should last {header.seconds:.2f} s, but only {seconds:.2f} s could be "
-            "decoded. It may be damaged or cut short.",
-            stacklevel=2,
+            "decoded. It may be damaged or cut short."
         )
+        if header.container not in LENGTH_FROM_BIT_RATE:
+            raise BadInput(f"{message} Copy it again, or convert what is left with ffmpeg.")
+        warnings.warn(message, stacklevel=2)
     return torch.from_numpy(samples)
 
 

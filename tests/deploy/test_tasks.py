@@ -207,6 +207,42 @@ def test_a_timm_model_with_its_own_head_gets_its_labels(run, tmp_path):
     assert_same_answers(load(tmp_path / "out").predict(PHOTOS), expected)
 
 
+def test_a_head_of_one_logit_scores_by_its_sigmoid(run, tmp_path):
+    trained = timm.create_model("test_vit", num_classes=1).eval()
+    torch.nn.init.normal_(trained.head.weight, std=0.1)
+    torch.save(trained.state_dict(), tmp_path / "tuned.pt")
+    status, said = run("export --model test_vit --weights tuned.pt --num-classes 1 --save out")
+    assert status == 0, said
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(trained))
+    pixels = torch.stack([transform(Image.open(path).convert("RGB")) for path in PHOTOS])
+    expected = [{"label": "0", "score": x.item()} for x in trained(pixels).sigmoid()]
+    assert_same_answers(load(tmp_path / "out").predict(PHOTOS), expected)
+
+
+def test_your_own_weights_do_not_get_the_published_heads_labels(task_folder):
+    source = task_folder("text_classifier")[0]
+    task = load_hugging_face(str(source), weights=source / "model.safetensors").task
+    assert task.settings["labels"] == ["0", "1", "2"]
+
+    transform = torchvision.models.ResNet18_Weights.DEFAULT.transforms()
+    head = torch.nn.Sequential(
+        torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten(), torch.nn.Linear(3, 1000)
+    )
+    assert image_task(head, transform, None).settings["labels"][1].startswith("goldfish")
+    assert image_task(head, transform, None, own_weights=True).settings["labels"][1] == "1"
+
+
+def test_a_folder_that_has_never_run_is_checked_as_it_loads(task_folder, tmp_path):
+    folder = shutil.copytree(task_folder("embedder")[1], tmp_path / "copy")
+    how = json.loads((folder / "saved.json").read_text())["run"]
+    edit(folder / "saved.json", run=how | {"check_on_load": True})
+    assert load(folder).predict(["a cat"]).shape == (1, 16)
+    probes = torch.load(folder / "probes.pt")
+    torch.save(probes | {"outputs": -probes["outputs"]}, folder / "probes.pt")
+    with pytest.raises(Exception, match="From raw input, the answer differs"):
+        load(folder)
+
+
 def test_torchvisions_transform_is_rebuilt_from_its_settings():
     transform = torchvision.models.ResNet18_Weights.DEFAULT.transforms()
     head = torch.nn.Sequential(torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten())

@@ -74,6 +74,7 @@ def test_a_folder_describes_its_engine_without_running_it(folder):
         ("twice", "int64", [4, 16]),
     ]
     assert facts["run"]["rebuild"].endswith(RANGES)
+    assert facts["run"]["check_on_load"] == (machine.gpu() is None)
     assert "UNCHECKED" in str(facts["caveats"])
     assert Plan.load(folder / "model.plan").metadata["shapes"]["ids"][2] == [24, 16]
 
@@ -162,7 +163,7 @@ def test_a_folder_built_with_the_gpu_hidden_is_verified_with_it(tmp_path, monkey
     status = main(["verify", "."])
     if status and "RTX" not in machine.gpu().name:  # such a plan is promised only to RTX GPUs
         assert "is for another TensorRT or GPU" in capsys.readouterr().err
-        warnings.warn("This card refused the portable plan, so it was rebuilt.", stacklevel=1)
+        warnings.warn("This GPU refused the portable plan, so it was rebuilt.", stacklevel=1)
         assert main(shlex.split(facts["run"]["rebuild"])[1:]) == 0
         status = main(["verify", "."])
     assert status == 0

@@ -136,7 +136,7 @@ def test_scales_for_each_channel_in_fp16_are_refused_with_the_fix(tmp_path):
 def test_fp8_needs_ada(monkeypatch):
     monkeypatch.setattr(machine, "gpu", lambda: ("NVIDIA GeForce RTX 3090", "8.6"))
     libraries.require_card_for("int8")
-    with pytest.raises(NbhelpersError, match=r"FP8 needs an Ada card.*RTX 3090\. Use INT8"):
+    with pytest.raises(NbhelpersError, match=r"FP8 needs an Ada GPU.*RTX 3090\. Use INT8"):
         libraries.require_card_for("fp8")
 
 

@@ -474,7 +474,7 @@ def test_a_race_checks_its_functions_and_finds_its_own_models_rows():
     for trial in trials:
         trial.run("a", torch.clone, repetitions=1)
         trial.run("b", lambda x: 1.1 * x, repetitions=1, tolerance=0.2)
-    with pytest.warns(UserWarning, match="a was wrong in the race"):
+    with pytest.warns(UserWarning, match="a was wrong when timed in turns"):
         trials[0].race({"a": (torch.neg, X), "b": (lambda x: 1.1 * x, X)}, repetitions=2)
     assert [row["status"] for row in results.rows] == ["wrong", "ok", "ok", "ok"]
     assert ["interleaved" in row for row in results.rows] == [True, True, False, False]

@@ -5,7 +5,7 @@ import pytest
 from PIL import Image, ImageOps
 
 from nbhelpers import NbhelpersError, load_image
-from trtkit.models.images import PHOTOS, photo_crops
+from trtkit.models.images import PHOTOS, images_in, photo_crops
 
 
 def distance(a, b):
@@ -95,3 +95,13 @@ def test_floats_of_any_range_are_the_picture(photo, tmp_path, black, white):
 def test_a_dark_16_bit_png_stays_dark(tmp_path):
     Image.fromarray(np.full((8, 8), 1000, "u2")).save(tmp_path / "a.png")
     assert load_image(tmp_path / "a.png").getpixel((0, 0)) == (4, 4, 4)
+
+
+def test_a_linked_folder_is_listed_and_a_loop_is_left(tmp_path):
+    for name in ("photos/b.jpg", "photos/.hidden/c.jpg", "elsewhere/a.png"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    photos = tmp_path / "photos"
+    (photos / "a").symlink_to(tmp_path / "elsewhere")
+    (photos / "loop").symlink_to(photos)
+    assert images_in(photos) == [photos / "a/a.png", photos / "b.jpg"]

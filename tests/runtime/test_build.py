@@ -192,7 +192,7 @@ def test_zoo_models_build_or_say_why_not(eval_data):
 
 
 def test_a_plan_says_which_gpus_it_is_for(dense_onnx):
-    expected = machine.gpu().name if machine.gpu() else "any RTX card from the 30 series on"
+    expected = machine.gpu().name if machine.gpu() else "any RTX GPU from the 30 series on"
     plan = build_engine(dense_onnx(batch=4)[0])
     assert plan.metadata["runs_on"] == expected
     assert f"for {expected}:" in repr(plan)

@@ -76,18 +76,26 @@ def encoded(path, codec, rate=48_000):
         ("a.webm", "libopus", "hole"),
         ("a.webm", "libopus", "cut"),
         ("a.m4a", "aac", "hole"),
-        ("a.mp3", "mp3", "hole"),
-        ("a.mp3", "mp3", "cut"),
         ("a.flac", "flac", "cut"),
     ],
 )
-def test_a_damaged_file_gives_what_is_left_with_a_warning(tmp_path, name, codec, damage):
-    path = tmp_path / name
+def test_a_damaged_file_is_refused(tmp_path, name, codec, damage):
+    with pytest.raises(NbhelpersError, match=rf"{name} should last 6\.0\d s, but only"):
+        load_audio(damaged(tmp_path / name, codec, damage))
+
+
+def damaged(path, codec, damage):
     content = encoded(path, codec)
     half = len(content) // 2
     rest = bytes(4096) + content[half + 4096 :] if damage == "hole" else b""
     path.write_bytes(content[:half] + rest)
-    with pytest.warns(UserWarning, match=rf"{name} should last 6\.0\d s, but only"):
+    return path
+
+
+@pytest.mark.parametrize("damage", ["hole", "cut"])
+def test_a_short_mp3_gives_what_is_left_with_a_warning(tmp_path, damage):
+    path = damaged(tmp_path / "a.mp3", "mp3", damage)
+    with pytest.warns(UserWarning, match=r"a\.mp3 should last 6\.0\d s, but only"):
         seconds = len(load_audio(path)) / 16_000
     assert 3.5 < seconds < 5.85 if damage == "hole" else 2.5 < seconds < 3.5
 

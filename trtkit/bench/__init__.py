@@ -1,1 +1,1 @@
-"""One model on every back end, and finding the nodes that a back end gets wrong."""
+"""One model on every backend, and finding the nodes that a backend gets wrong."""

@@ -64,6 +64,7 @@ def write_plan(plan: Plan, onnx_path: Path, folder: Path, num_streams: int = 1) 
         "lanes": num_streams,
         "precision": plan.precision,
         "runs_on": plan.metadata.get("runs_on"),
+        "check_on_load": not plan.metadata.get("gpu"),  # built with none, so it has never run
         "rebuild": shlex.join(command),
     }
 

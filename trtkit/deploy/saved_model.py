@@ -35,6 +35,7 @@ class SavedModel:
 
     Raises:
         Unavailable: If the folder cannot run on this machine.
+        WrongAnswer: If its engine was built with no GPU, and is wrong on this one.
     """
 
     def __init__(self, folder: Path, device: str | None = None) -> None:
@@ -61,6 +62,8 @@ class SavedModel:
         self._tokenizer = read_tokenizer(folder, self.facts)  # now, before another save replaces it
         self._specialized: dict[object, Callable[..., object]] = {}
         self._lock = threading.RLock()
+        if self.how.get("check_on_load"):
+            _check_answers(self)
 
     def __call__(self, /, *args: object, **kwargs: object) -> Tensor | Sequence[Tensor]:
         outputs = self._run(args, kwargs)
@@ -158,6 +161,7 @@ def _on_cpu(folder: Path, how: Manifest) -> Manifest:
         "providers": {"CPUExecutionProvider": {}},
         "level": level,
         "cuda_graph": False,
+        "check_on_load": False,
     }
 
 
@@ -171,6 +175,11 @@ def check(model: SavedModel) -> None:
     require_intact(model.folder, model.facts)
     for caveat in model.facts["caveats"]:
         print(caveat)
+    print(_check_answers(model))
+
+
+def _check_answers(model: SavedModel) -> str:
+    """Run the examples and the probes, and say how they did."""
     first = torch.load(model.folder / EXAMPLES, weights_only=True)
     examples = [first, *first["others"]]
     for example in examples:
@@ -179,7 +188,8 @@ def check(model: SavedModel) -> None:
             comparison = compare_tensors(output, expected, **model.facts["limits"])
             if not comparison:
                 raise WrongAnswer(f"Output {name!r} has changed on {example['name']}: {comparison}")
-    print(f"The saved model gives the expected output on {len(examples)} examples.")
-    if model.pipeline is not None:
-        probes = Probes.load(model.folder / PROBES)
-        print(probes.describe(probes.check(model.pipeline)))
+    summary = f"The saved model gives the expected output on {len(examples)} examples."
+    if model.pipeline is None:
+        return summary
+    probes = Probes.load(model.folder / PROBES)
+    return f"{summary}\n{probes.describe(probes.check(model.pipeline))}"

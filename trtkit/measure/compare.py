@@ -30,13 +30,13 @@ BLOCK = 1 << 17  # values in memory at once; a GPU takes 16 times as many, to la
 
 Rule = Literal["sample", "part", "value", "winner", "exact", "finite", "form"]
 _IF_HARMLESS = (
-    "Try more bits, or find_fault. If your task can bear it, judge by score= or give --tolerance"
+    "Try a higher precision, or find_fault. If the error is harmless, give score= or --tolerance"
 )
 HINTS: dict[Rule, str] = {
     "sample": _IF_HARMLESS,
     "part": _IF_HARMLESS,
     "value": _IF_HARMLESS,
-    "winner": "Try more bits, or find_fault. If your task can bear it, judge by score=",
+    "winner": "Try a higher precision, or find_fault. If the error is harmless, judge by score=",
     "exact": "If rounding may tip a few, allow that share with --mismatch, or judge by score=",
     "finite": "Look for an overflow or a division by 0: keep that step in FP32, or try BF16",
     "form": "See that both sides get the same inputs, and return the same outputs in one order",

@@ -265,7 +265,7 @@ class Trial:
                 row |= self._evidence(check)
                 row["status"] = "wrong"
                 row["reason"] = failure
-                warnings.warn(f"{label} was wrong in the race. {failure}", stacklevel=2)
+                warnings.warn(f"{label} was wrong when timed in turns. {failure}", stacklevel=2)
 
     def _row_of(self, label: str, fn: Callable[..., object], model: object, batch: int) -> Row:
         where = {"model": model, "batch": self.fields.get("batch", batch)}

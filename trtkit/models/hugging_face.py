@@ -141,6 +141,8 @@ def _from_sentence_transformers(request: _Request, model_type: str) -> HubModel:
     library, weights = sentence_models.load_sentence_model(
         request.where, model_type, request.pretrained, request.weights
     )
+    if request.weights:
+        _number_the_classes(library[0].auto_model.config)
     module = sentence_models.as_module(library)
     steps = ", ".join(type(step).__name__ for step in library)
     description = _joined(request.name, f"a {model_type} ({steps})", weights)
@@ -186,6 +188,8 @@ def _load_transformers_model(request: _Request) -> tuple[PreTrainedModel, str]:
     config.num_labels = request.num_classes or config.num_labels
     if request.labels:
         config.id2label = dict(enumerate(require_one_for_each(request.labels, config.num_labels)))
+    elif request.weights:
+        _number_the_classes(config)
     if config.architectures:
         architecture = getattr(transformers, config.architectures[0])
     else:
@@ -200,6 +204,11 @@ def _load_transformers_model(request: _Request) -> tuple[PreTrainedModel, str]:
     )
     require_no_missing(report["missing_keys"], request.name)
     return model.float().eval(), ""
+
+
+def _number_the_classes(config: PretrainedConfig) -> None:
+    """Drop the names of the published head's classes, which need not be those of other weights."""
+    config.id2label = {number: str(number) for number in range(config.num_labels)}
 
 
 def _load_tokenizer(where: str) -> PreTrainedTokenizerBase | None:

@@ -1,12 +1,13 @@
 """Finding and reading image files, and the photographs that ship with the package."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 from PIL import Image
 
+from trtkit.errors import BadInput
 from trtkit.models.image_decoding import FORMATS, decode_image
 from trtkit.paths import DATA, StrPath, existing_file
 
@@ -41,13 +42,31 @@ def load_image(path: StrPath) -> Image.Image:
 
 
 def images_in(folder: Path) -> list[Path]:
-    """List a folder's image files at any depth, in sorted order, but for hidden ones."""
-    found = []
-    for path in sorted(folder.rglob("*")):
-        is_hidden = any(part.startswith(".") for part in path.relative_to(folder).parts)
-        if path.suffix.lower() in SUFFIXES and not is_hidden and not path.is_dir():
-            found.append(path)
-    return found
+    """List a folder's image files at any depth, in sorted order, but for hidden ones.
+
+    Links to other folders are followed.
+
+    Raises:
+        BadInput: If a folder cannot be read.
+    """
+    return list(_walk(folder, inside=()))
+
+
+def _walk(folder: Path, inside: tuple[Path, ...]) -> Iterator[Path]:
+    target = folder.resolve()
+    if target in inside:  # a link back to a folder that is being listed
+        return
+    try:
+        paths = sorted(folder.iterdir())
+    except OSError as error:
+        raise BadInput(f"{folder} cannot be read: {error.strerror}.") from None
+    for path in paths:
+        if path.name.startswith("."):
+            continue
+        if path.is_dir():
+            yield from _walk(path, inside=(*inside, target))
+        elif path.suffix.lower() in SUFFIXES:
+            yield path
 
 
 def photo_crops(count: int) -> list[Image.Image]:

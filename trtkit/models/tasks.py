@@ -77,7 +77,9 @@ def require_one_for_each(labels: Sequence[str], classes: int) -> list[str]:
     return list(labels)
 
 
-def image_task(module: nn.Module, transform: Transform, labels: Sequence[str] | None) -> Task:
+def image_task(
+    module: nn.Module, transform: Transform, labels: Sequence[str] | None, own_weights: bool = False
+) -> Task:
     """Describe a timm or torchvision classifier.
 
     Args:
@@ -85,6 +87,7 @@ def image_task(module: nn.Module, transform: Transform, labels: Sequence[str] | 
         transform: Its library's preprocessing.
         labels: A name for each class. By default a head of 1,000 has ImageNet's, and any other
             has numbers.
+        own_weights: Whether the weights are the user's, whose classes need not be ImageNet's.
 
     Raises:
         BadInput: If `labels` does not have one name for each class.
@@ -92,12 +95,14 @@ def image_task(module: nn.Module, transform: Transform, labels: Sequence[str] | 
     pixels = transform(Image.new("RGB", (64, 64)))
     with torch.no_grad():
         classes = module(pixels[None]).shape[1]
-    names = require_one_for_each(labels or _default_labels(classes), classes)
+    names = require_one_for_each(labels or _default_labels(classes, own_weights), classes)
+    activation = "sigmoid" if classes == 1 else "softmax"  # the softmax of one logit is always 1
 
     @torch.no_grad()
     def reference(item: Item, _: int | None) -> tuple[Tensor, Answer]:
         (logits,) = module(transform(open_probe(item).convert("RGB"))[None])
-        return logits, {"label": names[logits.argmax()], "score": logits.softmax(0).max().item()}
+        scores = logits.sigmoid() if classes == 1 else logits.softmax(0)
+        return logits, {"label": names[logits.argmax()], "score": scores.max().item()}
 
     if isinstance(transform, ImageClassification):
         preprocessing = _torchvision_preprocessing(transform)
@@ -107,7 +112,7 @@ def image_task(module: nn.Module, transform: Transform, labels: Sequence[str] | 
     return Task(
         kind=IMAGE_CLASSIFICATION,
         module=module,
-        settings=preprocessing | {"labels": names, "activation": "softmax"},
+        settings=preprocessing | {"labels": names, "activation": activation},
         shapes=image_shapes(_first_argument(module), pixels),
         reference=reference,
         reference_name=f"the model with {library}'s transform",
@@ -141,8 +146,8 @@ def _first_argument(module: nn.Module) -> str:
     return name
 
 
-def _default_labels(classes: int) -> list[str]:
-    if classes != IMAGENET_CLASSES:
+def _default_labels(classes: int, own_weights: bool) -> list[str]:
+    if own_weights or classes != IMAGENET_CLASSES:
         return [str(number) for number in range(classes)]
     imagenet = timm.data.ImageNetInfo()
     return [imagenet.index_to_description(number) for number in range(classes)]

@@ -132,7 +132,12 @@ def _load_from_zoo(name: str, options: LoadOptions) -> TorchModel:
     if options.with_task:
         from trtkit.models.tasks import image_task
 
-        model.task = image_task(classifier.model, classifier.transform, options.labels)
+        model.task = image_task(
+            classifier.model,
+            classifier.transform,
+            labels=options.labels,
+            own_weights=options.weights is not None,
+        )
     return model
 
 

@@ -23,7 +23,7 @@ from trtkit.runtime.workarounds import REVISION, apply_workarounds
 if TYPE_CHECKING:
     from tensorrt import Builder, IBuilderConfig, INetworkDefinition
 
-ANY_RTX_GPU = "any RTX card from the 30 series on"  # what a plan built with no GPU runs on
+ANY_RTX_GPU = "any RTX GPU from the 30 series on"  # what a plan built with no GPU runs on
 
 BuildOptions = Mapping[str, int | None]  # "workarounds", and perhaps "workspace_mb" and "tf32"
 

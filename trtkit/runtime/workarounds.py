@@ -126,7 +126,7 @@ def apply_workarounds(path: Path, folder: Path) -> tuple[Path, list[str]]:
     nodes = list(model.graph.all_nodes())
     if libraries.is_rtx() and any(_overflows_before_its_scales(node) for node in nodes):
         raise BuildFailed(
-            "An 8-bit product in FP16 with a scale for each channel gives NaN in TensorRT-RTX. "
+            "A quantized matmul in FP16 with a scale for each channel gives NaN in TensorRT-RTX. "
             "Use one scale for each tensor, as `quantize` does, or quantize the FP32 model."
         )
 
