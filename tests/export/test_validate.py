@@ -3,6 +3,7 @@
 import random
 import runpy
 from dataclasses import dataclass
+from itertools import cycle
 from types import SimpleNamespace
 
 import pytest
@@ -197,8 +198,16 @@ def test_a_small_file_that_onnx_runtime_cannot_load_is_checked_another_way(tmp_p
 def test_a_random_program_is_compared_from_one_seed():
     x = torch.randn(2, 8)
     assert export_program(step(lambda x: x + torch.randn_like(x)), x)
+    random.seed(0)
     with pytest.raises(NbhelpersError, match="is random"):
         export_program(step(lambda x: x + random.random()), x)
+
+
+def test_a_random_model_is_found_though_two_of_its_draws_agree():
+    draws = cycle([0.5, 0.5, 0.9])
+    inputs = ModelInputs({"x": torch.randn(2, 8)})
+    with pytest.raises(NbhelpersError, match="is random"):
+        assert_equivalent(step(lambda x: x + next(draws)), step(lambda x: x), inputs)
 
 
 def test_rounding_does_not_excuse_one_wild_value():

@@ -1,5 +1,6 @@
 import pytest
 import torch
+import torch._inductor.config
 from torch import nn
 
 from nbhelpers import TrtRunner, build_engine, compare, new_network
@@ -20,9 +21,9 @@ def test_a_graph_with_no_engine_is_not_called_tensorrt():
     assert info.torch_ops == ("aten.conv2d", "aten.relu")
 
 
-def test_torch_compile_counts_only_where_inductor_ran(monkeypatch):
-    # One matmul needs no C++ kernel, and so no test of the compiler's vector instructions.
-    monkeypatch.setattr("torch._inductor.config.cpp.vec_isa_ok", True)
+# One matmul needs no C++ kernel, and so no test of the compiler's vector instructions.
+@torch._inductor.config.patch({"cpp.vec_isa_ok": True})
+def test_torch_compile_counts_only_where_inductor_ran():
     model = nn.Linear(4, 4).eval()
     x = torch.randn(2, 4)
     assert what_ran(torch.compile(model, backend="eager"), x).backend == "eager"

@@ -110,11 +110,12 @@ class ModelPair:
         name = self._name(position)
         if name in self.random_outputs:
             return True
-        with_other_seed = run_seeded(self.before, call, seed=1)
-        if _compare_outputs(with_other_seed, expected)[position]:
-            return False
-        self.random_outputs.append(name)
-        return True
+        for seed in (1, 2, 3):  # one draw may land within the tolerance by chance
+            with_other_seed = run_seeded(self.before, call, seed=seed)
+            if not _compare_outputs(with_other_seed, expected)[position]:
+                self.random_outputs.append(name)
+                return True
+        return False
 
     def _is_allowed(self, comparison: Comparison, position: int) -> bool:
         if comparison.error >= self._allowed_error.get(position, 0):
