@@ -94,7 +94,7 @@ def model_folder(name: str) -> Path:
     """
     folder = local_copy(name)
     if folder is None:
-        return download(name)
+        return _cached_copy(name) or download(name)
     missing = _missing_files(name, folder)
     if missing:
         raise Unavailable(
@@ -129,6 +129,20 @@ def download(name: str, into: Path | None = None) -> Path:
     if missing:
         raise _unavailable(name, f"{', '.join(missing)} did not arrive.")
     return folder
+
+
+def _cached_copy(name: str) -> Path | None:
+    """Return a pinned model's folder in Hugging Face's cache if it is whole, with no network."""
+    from huggingface_hub import try_to_load_from_cache
+
+    revision, files = COURSE_MODELS.get(name, (None, ()))
+    if revision is None:
+        return None
+    first = try_to_load_from_cache(name, files[0], revision=revision)
+    if not isinstance(first, str):
+        return None
+    folder = Path(first).parent
+    return None if _missing_files(name, folder) else folder
 
 
 def _download_any_model(name: str, into: Path | None) -> Path:

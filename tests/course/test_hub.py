@@ -13,6 +13,12 @@ def test_minilm_keeps_its_own_length_limit():
     assert model.max_seq_length == 256
 
 
+def test_a_course_model_in_the_cache_needs_no_network(monkeypatch):
+    folder = model_folder(DETR)
+    monkeypatch.delattr("trtkit.hub._snapshot")
+    assert model_folder(DETR) == folder
+
+
 @pytest.mark.parametrize("name", [DETR, "google/vit-base-patch16-224"])
 def test_an_image_model_comes_with_its_processor(name):
     assert (model_folder(name) / "preprocessor_config.json").is_file()
