@@ -292,7 +292,7 @@ def test_a_wrong_row_names_a_command_for_the_same_engine(flags):
 
 
 @pytest.mark.gpu
-def test_the_suggested_command_fails_where_bench_did(run):
+def test_the_suggested_command_fails_where_bench_did(run, monkeypatch):
     """The squares overflow FP16 only when 900 of them are added, at the top of the range."""
     Path("summing_model.py").write_text(
         "import torch\n"
@@ -302,6 +302,11 @@ def test_the_suggested_command_fails_where_bench_did(run):
     )
     torch.save(20 + torch.rand(2, 16), "x.pt")
     flags = "--model summing_model:Model --inputs x.pt --range x=1x8,2x16,4x900"
+    status, text = run(f"bench {flags} --backend tensorrt")
+    assert status == 1
+    assert "holds at 8 to" in text
+    # Let the overflow past the exporter, so that it is the engine that fails.
+    monkeypatch.setattr("trtkit.export.range_check.RangeCheck.assert_right", lambda *_: None)
     assert run(f"bench {flags} --backend tensorrt --json r.json")[0] == 1
     reason = json.loads(Path("r.json").read_text())["rows"][1]["reason"]
     _, text = run(reason.partition("run: nbhelpers ")[2])

@@ -25,9 +25,11 @@ from nbhelpers import (
     quantize_int8,
     rewrite,
 )
+from trtkit.errors import BuildFailed
 from trtkit.export import plain_onnx
 from trtkit.export.onnx_file import OnnxFile
 from trtkit.export.tracing import Trace
+from trtkit.runtime import libraries
 
 pytestmark = pytest.mark.filterwarnings("error:Not quantized")
 
@@ -239,6 +241,11 @@ def test_the_engine_of_a_quantized_model_with_convolutions_is_right(precision, t
         pytest.skip("FP8 needs an Ada GPU or a later one")
     model, x = small_cnn_with_dense_layers()
     path = export_quantized(model, x, precision, tmp_path / "m.onnx")
+    if precision == "int8" and libraries.is_rtx() and not libraries.is_rtx(at_least="1.7"):
+        with pytest.raises(BuildFailed, match="cannot build INT8 convolutions. Leave them out"):
+            build_engine(path)
+        path = export_quantized(model, x, precision, tmp_path / "m.onnx", leave_out=["2", "5"])
+        assert [operator for operator, _ in weight_scales(path)] == ["Gemm"]
     answer = TrtRunner(build_engine(path))(x.half().cuda())
     compare(answer.float().cpu(), model(x), tolerance=0.15).require()
 
@@ -253,10 +260,10 @@ def test_the_file_of_a_quantized_model_with_convolutions_is_right(precision, ope
     compare(OrtRunner(path)(x.half()).float(), model(x), tolerance=0.1).require()
 
 
-def export_quantized(model, x, precision, path):
+def export_quantized(model, x, precision, path, leave_out=()):
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Not quantized, because TensorRT-RTX gets FP8")
-        quantized = quantize(model, [x], precision)
+        quantized = quantize(model, [x], precision, leave_out=leave_out)
     return export_onnx(cast(quantized, torch.float16), x.half(), path)
 
 
