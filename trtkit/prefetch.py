@@ -32,7 +32,7 @@ def in_groups(items: Sequence[Item], size: int) -> list[Sequence[Item]]:
 
 
 def read_ahead(
-    load: Callable[[Item], Loaded], groups: Sequence[Sequence[Item]]
+    load: Callable[[Item], Loaded], groups: Sequence[Sequence[Item]], threads: int | None = None
 ) -> Iterator[list[Loaded]]:
     """Load each batch in threads, while the caller works on the one before.
 
@@ -41,6 +41,7 @@ def read_ahead(
     Args:
         load: Reads one item, such as a path.
         groups: The batches of items.
+        threads: How many items are loaded at once. By default, a few more than there are cores.
 
     Yields:
         `[load(item) for item in group]` for each group, in order.
@@ -49,7 +50,7 @@ def read_ahead(
         for pictures in read_ahead(load_image, in_groups(paths, 32)):
             print(len(pictures))
     """
-    with ThreadPoolExecutor() as pool:
+    with ThreadPoolExecutor(threads) as pool:
         pending = None
         for group in groups:
             started = [pool.submit(load, item) for item in group]

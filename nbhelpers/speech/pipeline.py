@@ -15,6 +15,7 @@ from trtkit.prefetch import in_groups, read_ahead
 from trtkit.progress import progress
 
 MIN_SECONDS = 0.05  # features are normalised over time, which takes a few frames
+READERS = 8  # more threads than this only queue for the GIL, and delay the model's own thread
 
 
 def pad_batch(clips: Sequence[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
@@ -165,7 +166,7 @@ def transcribe(
             )
     order = sorted(range(len(utterances)), key=lambda index: -utterances[index].seconds)
     groups = in_groups(order, batch_size)
-    batches = read_ahead(lambda index: load_audio(utterances[index].path), groups)
+    batches = read_ahead(lambda index: load_audio(utterances[index].path), groups, READERS)
     texts = [""] * len(utterances)
     with torch.no_grad():
         for group, clips in zip(progress(groups, "Transcribing"), batches, strict=True):
