@@ -29,11 +29,11 @@ class TextPipeline(Pipeline):
         tokenizer: The content of its tokenizer.json.
     """
 
-    threads = 3  # the tokenizer has threads of its own, but hands its results over in one
+    threads = 2  # the tokenizer has threads of its own, but hands its results over in one
 
     def __init__(self, model: Model, manifest: Manifest, tokenizer: str) -> None:
         super().__init__(model, manifest)
-        self.chunk_size = 4096 if self.on_gpu else 512
+        self.chunk_size = 2048 if self.on_gpu else 512
         self._source = tokenizer
         self._tokenizer = self._load_tokenizer()
         self._tokenizer.enable_truncation(
@@ -54,14 +54,18 @@ class TextPipeline(Pipeline):
         except (TypeError, ValueError):
             raise BadInput("A text is not valid Unicode: it holds a lone surrogate.") from None
 
+        # Slices of one array, since a list for each text would keep the garbage collector busy.
+        token_ids = _joined(encoding.ids for encoding in encodings)
         samples = []
+        start = 0
         for text, encoding in zip(texts, encodings, strict=True):
-            ids = encoding.ids
-            type_ids = None if type(text) is str else encoding.type_ids
-            truncated = len(ids) == self.max_length and self._was_truncated(text, encoding)
-            if not ids:
+            length = len(encoding)
+            if not length:
                 raise BadInput("A text has no tokens, so this model has no answer for it.")
-            samples.append(Sample(ids, len(ids), type_ids, truncated))
+            type_ids = None if type(text) is str else encoding.type_ids
+            truncated = length == self.max_length and self._was_truncated(text, encoding)
+            samples.append(Sample(token_ids[start : start + length], length, type_ids, truncated))
+            start += length
         return samples
 
     def collate(self, samples: Sequence[Sample], shape: Shape) -> list[Tensor]:
@@ -73,14 +77,14 @@ class TextPipeline(Pipeline):
         is_token = np.arange(shape.length) < lengths[:, None]  # [rows, length]
         arrays["attention_mask"][:] = is_token
         arrays["input_ids"][:] = self.task["pad_id"]
-        arrays["input_ids"][is_token] = _joined(sample.data for sample in samples)
+        arrays["input_ids"][is_token] = np.concatenate([sample.data for sample in samples])
         if "token_type_ids" in arrays and any(sample.type_ids for sample in samples):
             type_ids = (sample.type_ids or [0] * sample.length for sample in samples)
             arrays["token_type_ids"][is_token] = _joined(type_ids)
         return list(block.to(self.device, non_blocking=True))
 
     def blank_sample(self) -> Sample:
-        return Sample([self.task["pad_id"]])
+        return Sample(np.array([self.task["pad_id"]]))
 
     def _load_tokenizer(self) -> Tokenizer:
         tokenizer = Tokenizer.from_str(self._source)
