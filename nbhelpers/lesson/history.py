@@ -57,10 +57,7 @@ class Replay:
     def __init__(self, results: Results) -> None:
         self.results = results
         self.final_rows = list(results.rows)
-        if "history" in results.notes:
-            self.snapshots = _decode(results.notes["history"], self.final_rows)
-        else:
-            self.snapshots = _infer_from_outputs(results)
+        self.snapshots = _decode(results.notes.get("history", []), self.final_rows)
         self.position = 0  # of the last recorded cell that ran
         self.rewound = False
 
@@ -104,26 +101,3 @@ def _decode(history: list[HistoryEntry], final_rows: list[Row]) -> list[Snapshot
             rows = [final_rows[row] if isinstance(row, int) else row for row in entry["rows"]]
         snapshots.append(Snapshot(entry["cell"], rows))
     return snapshots
-
-
-def _infer_from_outputs(results: Results) -> list[Snapshot]:
-    """For a recording with no history: hide each row until the first cell that printed it.
-
-    A row that no cell printed is never hidden, and every row has its final values.
-    """
-    cells = results.notes.get("fingerprints", [])
-    outputs = results.notes.get("cells", {})
-    printed = [
-        "".join(f"\n{output.get('text/plain', '')}" for output in outputs.get(cell, []))
-        for cell in cells
-    ]
-
-    def first_printed_at(row: Row) -> int:
-        line_start = f"\n{row['label']}, batch {row['batch']}: "
-        return next((index for index, text in enumerate(printed) if line_start in text), 0)
-
-    arrivals = [(first_printed_at(row), row) for row in results.rows]
-    return [
-        Snapshot(cell, [row for arrival, row in arrivals if arrival <= position])
-        for position, cell in enumerate(cells)
-    ]

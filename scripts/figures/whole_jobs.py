@@ -10,6 +10,7 @@ SENTENCES = "texts to vectors, sentences"
 PASSAGES = "texts to vectors, passages"
 ENCODE = "sentence-transformers FP16, best batch size"
 TENSORRT_LAYOUTS = ["TensorRT FP16, buckets", "TensorRT FP16, packed"]
+EAGER_LAYOUTS = ["Eager FP16, buckets", "Eager FP16, packed"]
 PREDICT = "Saved folder, model.predict"
 OVER_HTTP = "Saved folder, /v1/embeddings"
 OPENAI_RATE = r"The openai client, and TensorRT on the GPU: ([\d,]+) texts a second"
@@ -18,6 +19,7 @@ FILES_TO_TEXT = "files to text"
 GENERATE = "generate FP16"
 FASTER_WHISPER = "faster-whisper FP16, batched"
 CTRANSLATE2 = "CTranslate2 FP16, in our pipeline"
+EAGER_WHISPER = "Eager FP16, CUDA graph"
 ALL_TENSORRT = "TensorRT FP16, encoder and step"
 
 CITRINET = "CitriNet-256 (not pretrained)"
@@ -33,7 +35,18 @@ GPU_DECODING = "GPU decoding, engine"
 def whole_jobs() -> str:
     """The headline: each job's usual tool against TensorRT in the notebook's pipeline."""
     lines = [*_embedding_lines(), *_speech_lines(), *_image_lines()]
-    return table(["Job", "Usual tool", "Speed-up", "Its speed", "With TensorRT"], lines)
+    headings = ["Job", "Usual tool", "Speed-up", "Its speed", "With TensorRT"]
+    return f"{table(headings, lines)}\n\n{_without_tensorrt()}"
+
+
+def _without_tensorrt() -> str:
+    """Say what the same pipelines give with no compiler at all."""
+    sentences, *_ = _speeds(Recording("14"), SENTENCES, ENCODE, EAGER_LAYOUTS, "texts")
+    speech, *_ = _speeds(Recording("15"), FILES_TO_TEXT, FASTER_WHISPER, EAGER_WHISPER, "files")
+    return (
+        f"With no TensorRT, eager PyTorch in the same pipelines gives {sentences} on sentences, "
+        f"and {speech} over faster-whisper."
+    )
 
 
 def _embedding_lines() -> list[list[str]]:

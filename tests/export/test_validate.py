@@ -302,7 +302,7 @@ def test_an_fp16_model_that_overflows_is_refused(name, device, tmp_path):
 def test_an_overflow_at_the_end_of_a_range_is_refused(tmp_path):
     model = Does(lambda _, x, y: x.square().sum(1, keepdim=True) + x)
     x = 20 + torch.rand(2, 16).half()
-    with pytest.raises(NbhelpersError, match=r"holds at 8 to 1\d\d\. .*NaN or infinite"):
+    with pytest.raises(NbhelpersError, match=r"holds at 8 to 1\d\d\. .*NaN or infinite.*FP16"):
         export_onnx(model, x, tmp_path / "m.onnx", {"x": [(1, 8), (2, 16), (4, 900)]})
 
 

@@ -75,6 +75,11 @@ def test_a_readers_own_cells_keep_what_they_do_to_the_rows(replay):
     assert reasons_after(replay, "mine()") == ["as measured again"]
 
 
+def test_a_recording_with_no_history_gives_every_cell_all_its_rows(replay):
+    del replay.results.notes["history"]
+    assert reasons_after(Replay(replay.results), "start()") == ["as measured again", "the last"]
+
+
 def test_a_chart_before_the_first_row_still_says_where_it_was_recorded(replay):
     assert reasons_after(replay, "start()") == []
     assert provenance(replay.results).startswith("RECORDED on")

@@ -23,6 +23,8 @@ from trtkit.runtime.casting import cast
 
 Outputs = list[torch.Tensor]
 
+OVERFLOW_HINT = "In FP16 that is usually an overflow: keep the step that overflows in FP32."
+
 
 class ModelFails(Exception):
     """The model itself does not take a call, so there is nothing to compare with."""
@@ -95,7 +97,8 @@ class ModelPair:
             if self._is_random(position, call, expected):
                 continue
             if not self._is_rounding(comparison, position, call, expected):
-                raise Mismatch(f"{self._name(position)} {comparison.finding}.")
+                hint = f" {OVERFLOW_HINT}" if comparison.broken == "finite" else ""
+                raise Mismatch(f"{self._name(position)} {comparison.finding}.{hint}")
 
     def _name(self, position: int) -> str:
         if position < len(self.names) and self.names[position]:
