@@ -67,6 +67,14 @@ for group, rows in enumerate(np.split(weight, c // size)):
     parts.append(conv(network, part, rows, padding_nd=(1, 1)))
 return out(network.add_concatenation(parts))
 """
+FIT = """
+def fit(length, widths):
+    return next(width for width in widths if width >= length)
+"""
+BEST = "logits.argmax(1)"
+FINISHED = "(recent[:, 2] == end)"
+REPEATS = f"(recent.T == {BEST})"
+ALIKE = "(recent.amin(1) == recent.amax(1))"
 
 ANSWERS = {
     "time_one_call": {
@@ -380,5 +388,39 @@ ANSWERS = {
         "here = both(network, 'EQUAL', slots, position)\n"
         "network.add_select(here, entry, cache)\n"
         "return out(network.add_identity(cache))": WRONG,
+    },
+    "computed_tokens": {
+        "sum(rows * fit(b[-1], widths) for b in in_groups(sorted(lengths), rows))": RIGHT,
+        "sum(rows * fit(max(b), widths) for b in in_groups(lengths, rows))": "Sort the lengths",
+        "sum(rows * fit(n, widths) for n in sorted(lengths)[::-rows])": "shortest to longest",
+        "sum(len(b) * fit(b[-1], widths) for b in in_groups(sorted(lengths), rows))": "filled up",
+        "sum(rows * b[-1] for b in in_groups(sorted(lengths), rows))": "one of the widths",
+        "sum(rows * fit(b[-1] + 1, widths) for b in in_groups(sorted(lengths), rows))": "exactly",
+        "sum(fit(b[-1], widths) for b in in_groups(sorted(lengths), rows))": "multiply by",
+        "sum(fit(n, widths) for n in lengths)": "share one width",
+    },
+    "positions_from_owners": {
+        "torch.tensor([int(o and (owners[:n] == o).sum()) for n, o in enumerate(owners)])": RIGHT,
+        "(owners[:, None] == owners).tril(-1).sum(1)": "padding position 0",
+        "(owners[:, None] == owners).tril().sum(1) * (owners > 0)": "Count from 0",
+        "torch.arange(len(owners)).where(owners > 0, 0)": "start again",
+        "(owners[:, None] == owners).tril(-1).sum(0) * (owners > 0)": "later tokens",
+    },
+    "sorted_steps": {
+        "sum(g.max() for g in torch.tensor(lengths).sort().values.split(batch))": RIGHT,
+        "sum(map(max, in_groups(lengths, batch)))": "Sort it first",
+        "sum(sorted(lengths)[::-batch])": "longest first",
+        "sum(sorted(lengths)[batch - 1 :: batch])": "short last batch",
+        "sum(lengths)": "every clip of its batch",
+    },
+    "next_tokens": {
+        f"torch.where({FINISHED} | ({REPEATS}.sum(0) == 3), end, {BEST})": RIGHT,
+        BEST: "best token alone",
+        f"torch.where({REPEATS}.all(0), end, {BEST})": "stay finished",
+        f"torch.where({FINISHED}, end, {BEST})": "fourth time",
+        f"torch.where({FINISHED} | {REPEATS}.any(0), end, {BEST})": "all three",
+        f"torch.where({FINISHED} | {ALIKE}, end, {BEST})": "may go on",
+        f"torch.tensor([end if r[2] == end or r == [b] * 3 else b "
+        f"for r, b in zip(recent.tolist(), {BEST}.tolist())])": "does not export",
     },
 }

@@ -25,6 +25,7 @@ IMPORTS = """
 import math, statistics, numpy as np, torch
 from collections import Counter
 from itertools import groupby
+from nbhelpers import in_groups
 """
 CELLS = {
     path.stem: [cell.source for cell in nbformat.read(path, 4).cells]
@@ -46,7 +47,7 @@ def case(name, *more):
 
 def defined(code, name):
     scope = {"check": check, "trt": import_tensorrt() if name in WITH_BUILDER else None}
-    exec(IMPORTS + TRIED["LAYERS"] + code, scope)
+    exec(IMPORTS + TRIED["LAYERS"] + TRIED["FIT"] + code, scope)
     return scope[name]
 
 
@@ -76,12 +77,9 @@ def test_stubs_are_not_attempted_and_folded_solutions_are_right(name):
 
 
 def test_every_exercise_is_tried_with_right_and_wrong_answers():
-    tried = dict(ANSWERS)
-    for path in Path(__file__).parent.glob("test_*_bank.py"):
-        tried |= runpy.run_path(path)["ANSWERS"]
     assert set(SET) <= set(EXERCISES)
-    assert set(EXERCISES) == set(tried)
-    for name, answers in tried.items():
+    assert set(EXERCISES) == set(ANSWERS)
+    for name, answers in ANSWERS.items():
         assert 1 <= list(answers.values()).count(RIGHT) <= len(answers) - 3, name
 
 
