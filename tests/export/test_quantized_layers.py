@@ -242,7 +242,7 @@ def test_the_engine_of_a_quantized_model_with_convolutions_is_right(precision, t
     model, x = small_cnn_with_dense_layers()
     path = export_quantized(model, x, precision, tmp_path / "m.onnx")
     if precision == "int8" and libraries.is_rtx() and not libraries.is_rtx(at_least="1.7"):
-        with pytest.raises(BuildFailed, match="cannot build INT8 convolutions. Leave them out"):
+        with pytest.raises(BuildFailed, match=r"cannot build INT8 convolutions\. Leave them out"):
             build_engine(path)
         path = export_quantized(model, x, precision, tmp_path / "m.onnx", leave_out=["2", "5"])
         assert [operator for operator, _ in weight_scales(path)] == ["Gemm"]
