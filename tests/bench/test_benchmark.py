@@ -168,6 +168,11 @@ def test_only_a_narrow_margin_is_a_tie(slower_ms, spread, is_a_tie):
     assert ("tie" in recommend(Results(rows))) == is_a_tie
 
 
+def test_a_recommendation_writes_a_long_time_as_the_table_does():
+    [row] = benchmark(nn.Tanh(), torch.randn(2, 8), backends=[], **QUICK).rows
+    assert ", 1,417 ms" in recommend(Results([row | {"median_ms": 1416.89}]))
+
+
 def test_each_batch_size_gets_its_own_recommendation():
     results = Results()
     for batch in (2, 4):

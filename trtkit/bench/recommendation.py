@@ -4,6 +4,7 @@ from collections import defaultdict
 
 from trtkit.measure.results import Results
 from trtkit.measure.rows import COMPARABLE, Row, group_of, passed, tied
+from trtkit.measure.tables import three_figures
 
 ALWAYS_A_TIE = 0.05
 NEVER_A_TIE = 0.25  # on a busy machine the samples' spread can be wider than any lead
@@ -46,7 +47,7 @@ def _recommend_one(results: Results, comparable: list[Row]) -> str:
     best, *others = sorted(rows, key=lambda row: row["median_ms"])
     # The margin is over another backend, not over the winner's own untuned row.
     rivals = [row for row in others if row["backend"] != best["backend"]] or others
-    text = f"Fastest that passed: {best['label']}, {best['median_ms']:.3g} ms"
+    text = f"Fastest that passed: {best['label']}, {three_figures(best['median_ms'])} ms"
     baselines = {row["label"]: row for row in (rows[0], *rivals[:1]) if row is not best}
     for label, row in baselines.items():
         text += f"; {results.speedup(best, row):.2f}x {label}"
