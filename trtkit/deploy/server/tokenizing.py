@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from ..manifest import TOKENIZER
 from ..tasks.truncation import encode_truncated
 from .limits import MAX_CHARACTERS
 from .padding import Padding
@@ -37,7 +38,7 @@ def load_tokenizer(folder: Path, input_names: set[str]) -> Tokenizer | None:
     Raises:
         BadInput: If the file cannot be read, or `tokenizers` is not installed.
     """
-    path = folder / "tokenizer.json"
+    path = folder / TOKENIZER
     if not path.exists() or not input_names <= set(TOKEN_INPUTS):
         return None
     with explained("tokenizer.json cannot be read"):

@@ -14,9 +14,8 @@ from ...errors import BadInput
 from ..manifest import Manifest
 from .batching import Shape
 from .pipeline import EMBEDDING, Item, Model, Pipeline, Sample
-from .truncation import encode_truncated
+from .truncation import MAX_CHARACTERS, encode_truncated
 
-MAX_CHARACTERS = 1_000_000  # in one text; the tokenizer reads all of it before it truncates
 CHARACTERS_FOR_A_TOKEN = 8  # seldom more, so a text of more characters is likely to be cut
 
 

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from tokenizers import Encoding, Tokenizer
 
+MAX_CHARACTERS = 1_000_000  # in one text; the tokenizer reads all of it before it truncates
+
 
 def encode_truncated(texts: Sequence[str], whole: Tokenizer, truncating: Tokenizer) -> Encoding:
     """Let the tokenizer truncate a text or a pair, after shortening each to a few times the limit.
